@@ -1,0 +1,1 @@
+"""Photos, annotations, dataset layouts and augmentation."""

@@ -1,0 +1,1 @@
+"""Training, evaluation, counting, checkpoints and export."""

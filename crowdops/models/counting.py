@@ -1,0 +1,102 @@
+"""From one photo to its density map, tile by tile. `model.count`, `crowdops count` and `crowdops eval` all end here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from crowdops.data.images import ImageLike, read_image, resize
+from crowdops.data.region import Region
+from crowdops.models.base import CountSettings, DensityModel
+
+
+@dataclass(frozen=True)
+class Count:
+    """People in one photo.
+
+    Attributes:
+        density: people per cell, (h,w) in fp32 on the CPU.
+        size: the photo's (height, width).
+        cell: a cell's (height, width) in the photo's pixels. The last row and column may reach beyond the photo.
+    """
+
+    density: Tensor
+    size: tuple[int, int]
+    cell: tuple[float, float]
+
+    @property
+    def count(self) -> float:
+        return self.density.sum(dtype=torch.float64).item()
+
+    def __repr__(self) -> str:
+        return f"Count(count={self.count:.1f}, density={tuple(self.density.shape)}, size={self.size})"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A photo as a model takes it: uint8 `pixels` (H,W,3), and each cell's share that lies in the region."""
+
+    pixels: Tensor
+    size: tuple[int, int]
+    coverage: Tensor | None
+
+
+def prepare(image: Image.Image, model: DensityModel, region: Region | None = None) -> Prepared:
+    """The CPU's part of a count, which may run on another thread than the model."""
+    size = image.height, image.width
+    input_size = model.settings.input_size(size)
+    coverage = None
+    if region is not None:
+        coverage = torch.from_numpy(np.array(resize(region.draw(size), input_size).reduce(model.stride))) / 255
+    return Prepared(torch.from_numpy(np.array(resize(image, input_size))), size, coverage)
+
+
+def tile_spans(length: int, settings: CountSettings) -> list[tuple[slice, slice]]:
+    """Cut one axis into (window, own) pixel spans. The own spans cover it once; the windows add the margins."""
+    if length <= settings.tile:
+        return [(slice(0, length), slice(0, length))]
+    margin = settings.margin
+    inner = length - 2 * margin
+    step = 16 * ceil(inner / ceil(inner / (settings.tile - 2 * margin)) / 16)
+    spans = []
+    for start in range(0, inner, step):
+        stop = min(start + step + 2 * margin, length)
+        own = slice(start + margin if start else 0, stop - margin if stop < length else length)
+        spans.append((slice(start, stop), own))
+    return spans
+
+
+@torch.no_grad()
+def count_prepared(photo: Prepared, model: DensityModel, forward: Callable[[Tensor], Tensor]) -> Count:
+    """Run `forward`, which is `model` in eval mode or a faster stand-in for it, over every tile of `photo`."""
+    settings, stride, parameter = model.settings, model.stride, next(model.parameters())
+
+    def cells(span: slice, origin: int = 0) -> slice:
+        return slice((span.start - origin) // stride, ceil((span.stop - origin) / stride))
+
+    height, width = photo.pixels.shape[:2]
+    density = torch.empty(ceil(height / stride), ceil(width / stride), dtype=torch.float32, device=parameter.device)
+    for rows, own_rows in tile_spans(height, settings):
+        for columns, own_columns in tile_spans(width, settings):
+            window = photo.pixels[None, rows, columns].to(parameter.device).permute(0, 3, 1, 2)
+            tile = forward(settings.normalise(window / 255).to(parameter.dtype))[0, 0]
+            own = tile[cells(own_rows, rows.start), cells(own_columns, columns.start)]
+            density[cells(own_rows), cells(own_columns)] = own
+    density = density.cpu() if photo.coverage is None else density.cpu() * photo.coverage
+    return Count(density, photo.size, (stride * photo.size[0] / height, stride * photo.size[1] / width))
+
+
+def count_with_model(model: DensityModel, image: ImageLike, region: Region | None) -> Count:
+    """Count in eval mode, and leave each submodule in the mode it had."""
+    photo = prepare(read_image(image), model, region)
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        return count_prepared(photo, model, model)
+    finally:
+        for module in training:
+            module.training = True
