@@ -1,0 +1,110 @@
+"""A model made ready for inference: folded norms and, on CUDA, half precision and graph replay."""
+
+import copy
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..nn import ConvNormAct, NDConv2d
+from ..nn._fusing import is_plain, is_plain_norm
+
+GRAPHS = 8  # input shapes whose graphs are kept
+SIGHTINGS = 2  # plain calls that a shape gets before it is worth a capture
+REMEMBERED = 256  # shapes whose calls are counted
+
+
+def for_inference(model: nn.Module, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
+    """A function from images to densities that runs a private copy of `model`, as it is now, in eval mode.
+
+    `dtype` is the precision of the convolutions on CUDA: by default bf16, or fp16 before Ampere.
+    """
+    device = next(model.parameters()).device
+    model = copy.deepcopy(model).eval().requires_grad_(False)
+    fold_norms(model)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if device.type != "cuda":
+        return torch.no_grad()(model)
+    if dtype is None:
+        dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    half = dtype in (torch.bfloat16, torch.float16)
+    for layer in model.modules():
+        if half and isinstance(layer, ConvNormAct):  # or autocast would cast these in every call
+            layer.conv.weight.data = layer.conv.weight.data.to(dtype)
+
+    def run(images: Tensor) -> Tensor:
+        with torch.no_grad(), torch.autocast("cuda", dtype if half else None, enabled=half, cache_enabled=False):
+            return model(images)
+
+    return Replay(run)
+
+
+@torch.no_grad()
+def fold_norms(model: nn.Module) -> None:
+    """Moves the running statistics of each `ConvNormAct` into its convolution, in place."""
+    for layer in list(model.modules()):
+        if not (isinstance(layer, ConvNormAct) and is_plain_norm(layer.norm) and layer.norm.running_mean is not None):
+            continue
+        conv, norm = layer.conv, layer.norm
+        if is_plain(conv, nn.Conv2d) or is_plain(conv, NDConv2d):
+            conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(
+                conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            )
+            layer.norm = None
+
+
+@dataclass
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    images: Tensor
+    density: Tensor
+
+
+class Replay:
+    """Calls `run`, through a CUDA graph for the shapes that keep coming. All graphs share one memory pool."""
+
+    def __init__(self, run: Callable[[Tensor], Tensor]) -> None:
+        self._run = run
+        self._graphs: OrderedDict[object, _Graph] = OrderedDict()
+        self._sightings: dict[object, int] = {}
+        self._lock = threading.Lock()
+        self._done: torch.cuda.Event | None = None
+
+    def __call__(self, images: Tensor) -> Tensor:
+        key = images.shape, images.dtype
+        with self._lock, torch.inference_mode(False), torch.no_grad(), torch.cuda.device(images.device):
+            if key not in self._graphs:
+                if len(self._sightings) >= REMEMBERED:
+                    self._sightings.clear()
+                self._sightings[key] = self._sightings.get(key, 0) + 1
+                if self._sightings[key] <= SIGHTINGS:
+                    return self._run(images)
+                self._graphs[key] = self._capture(images)
+                del self._sightings[key]
+                if len(self._graphs) > GRAPHS:
+                    self._graphs.popitem(last=False)
+            self._graphs.move_to_end(key)
+            return self._replay(self._graphs[key], images)
+
+    def _capture(self, images: Tensor) -> _Graph:
+        images = images.clone(memory_format=torch.channels_last)
+        pool = next(iter(self._graphs.values())).graph.pool() if self._graphs else None
+        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):  # cuBLAS and cuDNN set themselves up for each stream
+            self._run(images)
+        with torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local"):
+            density = self._run(images)
+        return _Graph(graph, images, density)
+
+    def _replay(self, graph: _Graph, images: Tensor) -> Tensor:
+        if self._done is not None:  # the last replay may have been on another stream
+            self._done.wait()
+        graph.images.copy_(images)
+        graph.graph.replay()
+        density = graph.density.clone()
+        self._done = torch.cuda.current_stream().record_event()
+        return density
