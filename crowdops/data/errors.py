@@ -1,4 +1,4 @@
-"""The error for input that a user can mend."""
+"""The errors that a user can mend, and that the command line reports in one line."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,10 @@ from pathlib import Path
 
 class InputError(ValueError):
     """A file or option is missing or malformed. The message names it and the cause."""
+
+
+class RunError(RuntimeError):
+    """A job could not be finished. The message says why, and what is left of it."""
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from crowdops.data.errors import InputError
+
 if TYPE_CHECKING:
     from crowdops.data.images import ImageLike
     from crowdops.data.region import Region
@@ -35,14 +37,14 @@ class CountSettings:
 
     def __post_init__(self) -> None:
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
-            raise ValueError(f"mean and std need three values each, std positive; got {self.mean} and {self.std}")
+            raise InputError(f"mean and std need three values each, std positive; got {self.mean} and {self.std}")
         if not (math.isfinite(self.scale) and self.scale > 0):
-            raise ValueError(f"scale must be a positive number, got {self.scale}")
+            raise InputError(f"scale must be a positive number, got {self.scale}")
         if self.max_short_side is not None and self.max_short_side < 1:
-            raise ValueError(f"max_short_side must be positive or None, got {self.max_short_side}")
+            raise InputError(f"max_short_side must be positive or None, got {self.max_short_side}")
         # Tiles start on multiples of 16, the coarsest stride of any trunk, so that they pool the same pixels.
         if self.margin < 0 or self.margin % 16 or self.tile % 16 or self.tile <= 2 * self.margin:
-            raise ValueError(
+            raise InputError(
                 f"tile and margin must be multiples of 16, the tile larger than two margins; "
                 f"got tile {self.tile} and margin {self.margin}"
             )

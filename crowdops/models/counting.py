@@ -42,7 +42,12 @@ class Prepared:
 
     pixels: Tensor
     size: tuple[int, int]
+    cell: tuple[float, float]
     coverage: Tensor | None
+
+    def result(self, density: Tensor) -> Count:
+        """The count, given the model's `density` for the whole photo, on the CPU."""
+        return Count(density if self.coverage is None else density * self.coverage, self.size, self.cell)
 
 
 def prepare(image: Image.Image, model: DensityModel, region: Region | None = None) -> Prepared:
@@ -52,7 +57,9 @@ def prepare(image: Image.Image, model: DensityModel, region: Region | None = Non
     coverage = None
     if region is not None:
         coverage = torch.from_numpy(np.array(resize(region.draw(size), input_size).reduce(model.stride))) / 255
-    return Prepared(torch.from_numpy(np.array(resize(image, input_size))), size, coverage)
+    pixels = torch.from_numpy(np.array(resize(image, input_size)))
+    cell = model.stride * size[0] / input_size[0], model.stride * size[1] / input_size[1]
+    return Prepared(pixels.pin_memory() if next(model.parameters()).is_cuda else pixels, size, cell, coverage)
 
 
 def tile_spans(length: int, settings: CountSettings) -> list[tuple[slice, slice]]:
@@ -71,23 +78,23 @@ def tile_spans(length: int, settings: CountSettings) -> list[tuple[slice, slice]
 
 
 @torch.no_grad()
-def count_prepared(photo: Prepared, model: DensityModel, forward: Callable[[Tensor], Tensor]) -> Count:
+def tiled_density(photo: Prepared, model: DensityModel, forward: Callable[[Tensor], Tensor]) -> Tensor:
     """Run `forward`, which is `model` in eval mode or a faster stand-in for it, over every tile of `photo`."""
     settings, stride, parameter = model.settings, model.stride, next(model.parameters())
 
     def cells(span: slice, origin: int = 0) -> slice:
         return slice((span.start - origin) // stride, ceil((span.stop - origin) / stride))
 
-    height, width = photo.pixels.shape[:2]
+    pixels = photo.pixels.to(parameter.device, non_blocking=parameter.is_cuda)
+    height, width = pixels.shape[:2]
     density = torch.empty(ceil(height / stride), ceil(width / stride), dtype=torch.float32, device=parameter.device)
     for rows, own_rows in tile_spans(height, settings):
         for columns, own_columns in tile_spans(width, settings):
-            window = photo.pixels[None, rows, columns].to(parameter.device).permute(0, 3, 1, 2)
+            window = pixels[None, rows, columns].permute(0, 3, 1, 2)
             tile = forward(settings.normalise(window / 255).to(parameter.dtype))[0, 0]
             own = tile[cells(own_rows, rows.start), cells(own_columns, columns.start)]
             density[cells(own_rows), cells(own_columns)] = own
-    density = density.cpu() if photo.coverage is None else density.cpu() * photo.coverage
-    return Count(density, photo.size, (stride * photo.size[0] / height, stride * photo.size[1] / width))
+    return density
 
 
 def count_with_model(model: DensityModel, image: ImageLike, region: Region | None) -> Count:
@@ -96,7 +103,7 @@ def count_with_model(model: DensityModel, image: ImageLike, region: Region | Non
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        return count_prepared(photo, model, model)
+        return photo.result(tiled_density(photo, model, model).cpu())
     finally:
         for module in training:
             module.training = True

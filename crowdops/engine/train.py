@@ -1,0 +1,230 @@
+"""A training run: its start, its loop, its folder, and its resumption."""
+
+import itertools
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from crowdops.data.augment import CropSampler
+from crowdops.data.errors import InputError, RunError, reading
+from crowdops.data.prefetch import default_workers, prefetch
+from crowdops.engine.checkpoint import ARCHITECTURES, Checkpoint, load
+from crowdops.engine.curves import Curves
+from crowdops.engine.devices import training_precision
+from crowdops.engine.distributed import World, join_world
+from crowdops.engine.evaluate import choose_settings
+from crowdops.engine.files import require_new
+from crowdops.engine.plan import MAX_SHORT_SIDE, Plan, fingerprint
+from crowdops.engine.trainer import Trainer
+from crowdops.models.base import CountSettings, DensityModel
+from crowdops.models.pretrained import load_trunk, read_vgg16
+
+LOG_STEPS = 20
+SAVE_SECONDS = 60.0
+CALIBRATION_PIXELS = 48 * 192**2
+RESULT, LAST = "model.safetensors", "last.safetensors"
+
+
+@dataclass
+class Position:
+    """How far a run is: `progress` goes from 0 to 1 over the steps or the minutes of its plan."""
+
+    step: int = 0
+    crops: int = 0
+    seconds: float = 0.0
+    progress: float = 0.0
+
+
+def train(plan: Plan, folder: Path, device: str | None = None, workers: int | None = None) -> Checkpoint | None:
+    """Carry out `plan`, and write the result to `model.safetensors` in `folder`, which must be new or empty.
+
+    Under `torchrun` every process calls this, and all but the first get None.
+    """
+    with join_world(device) as world:
+        if world.leads:
+            require_new(folder)
+        plan = replace(plan, data=[str(Path(path).absolute()) for path in plan.data])
+        torch.manual_seed(plan.seed)
+        model = _build_model(plan).to(world.device)
+        run = _Run(plan, folder, model, world, workers)
+        if plan.pretrained and not plan.init and world.leads:  # DDP hands the leader's weights to the others.
+            size = min(plan.recipe.batch, 8)
+            count = max(1, round(CALIBRATION_PIXELS / plan.recipe.augmentation.crop**2 / size))
+            batches = (run.sampler.batch(size * index, size) for index in range(min(count, plan.recipe.steps)))
+            load_trunk(model, read_vgg16(plan.pretrained), [b.images(model.settings, world.device) for b in batches])
+        return run.finish(run.trainer(model), Position())
+
+
+def resume(folder: Path, device: str | None = None, workers: int | None = None) -> Checkpoint | None:
+    """Finish the run in `folder` from its last checkpoint."""
+    if (folder / RESULT).exists():
+        raise InputError(f"{folder}: this run is finished; to train its model further, give it to --init")
+    if not (folder / LAST).exists():
+        raise InputError(f"{folder}: holds no {LAST} to resume from")
+    with join_world(device) as world:
+        checkpoint = Checkpoint.read(folder / LAST)
+        with reading(folder / LAST, "checkpoint of an unfinished run"):
+            plan, position = Plan.from_dict(checkpoint.training["plan"]), Position(**checkpoint.training["position"])
+        run = _Run(plan, folder, checkpoint.model, world, workers)
+        if run.fingerprint != checkpoint.training["fingerprint"]:
+            raise InputError(
+                f"{folder}: the training data changed since this run began; give the run to --init instead"
+            )
+        trainer = run.trainer(checkpoint.model.to(world.device))
+        with reading(folder / LAST, "checkpoint of an unfinished run"):
+            trainer.restore(checkpoint.resume)
+        return run.finish(trainer, position)
+
+
+def _build_model(plan: Plan) -> DensityModel:
+    recipe = plan.recipe
+    if plan.init:
+        model = load(plan.init)
+        if recipe.loss == "poisson" and not model.arguments["softplus"]:
+            raise InputError(f"{plan.init}: has no softplus, which the Poisson loss needs; use --recipe paper")
+    else:
+        try:
+            model = ARCHITECTURES[plan.architecture](**{"softplus": recipe.softplus} | plan.arguments)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"cannot build {plan.architecture} with {plan.arguments}: {error}") from error
+        model.settings = CountSettings(max_short_side=MAX_SHORT_SIDE)
+        if recipe.init_deviation is not None:
+            for name, layer in model.named_modules():
+                if isinstance(layer, nn.Conv2d) and not name.startswith("trunk."):
+                    nn.init.normal_(layer.weight, std=recipe.init_deviation)
+                    if layer.bias is not None:
+                        nn.init.zeros_(layer.bias)
+    model.settings = replace(model.settings, **plan.settings)
+    return model
+
+
+class _Run:
+    def __init__(self, plan: Plan, folder: Path, model: DensityModel, world: World, workers: int | None) -> None:
+        self.plan, self.folder, self.world = plan, folder, world
+        self.workers = workers or default_workers(world.device)
+        datasets, self.held_back = plan.read_data()
+        self.fingerprint = fingerprint(datasets)
+        self.sampler = CropSampler(datasets, plan.recipe.augmentation, model.settings, plan.seed, self.workers)
+
+    def trainer(self, model: DensityModel) -> Trainer:
+        return Trainer(model, self.plan.recipe, self.world, training_precision(self.plan.precision, self.world.device))
+
+    def finish(self, trainer: Trainer, position: Position) -> Checkpoint | None:
+        self._save(trainer, position)
+        self._loop(trainer, position)
+        self._save(trainer, position)
+        if not self.world.leads:
+            return None
+        record = {
+            "plan": self.plan.without_folders(),
+            "position": asdict(position),
+            "processes": self.world.size,
+            "holdout": self._validate(trainer.average) if self.plan.holdout else [],
+        }
+        result = Checkpoint(trainer.average.requires_grad_(True), record)
+        result.write(self.folder / RESULT)
+        (self.folder / LAST).unlink()
+        return result
+
+    def _loop(self, trainer: Trainer, position: Position) -> None:
+        plan, world, size = self.plan, self.world, self.plan.recipe.batch
+        on_gpu = world.device.type == "cuda"
+        firsts = itertools.count(position.crops + world.rank * size, world.size * size)
+        with ExitStack() as stack:
+            batches = stack.enter_context(
+                closing(prefetch(lambda first: self.sampler.batch(first, size, on_gpu), firsts, self.workers))
+            )
+            stop = stack.enter_context(_stop_requests())
+            stack.enter_context(_tuned_convolutions())
+            curves = stack.enter_context(closing(Curves(self.folder, position.step))) if world.leads else None
+            bar = stack.enter_context(_progress_bar(position.progress, shown=world.leads))
+            saved = time.monotonic()
+            started = saved - position.seconds
+            recent = []
+            while position.progress < 1:
+                before = position.progress
+                recent.append(trainer.step(next(batches), before))
+                position.step += 1
+                position.crops += world.size * size
+                now = time.monotonic()
+                position.seconds, unsaved, stopping = world.maximum(now - started, now - saved, stop.is_set())
+                done = position.seconds / (60 * plan.minutes) if plan.minutes else position.step / plan.recipe.steps
+                position.progress = min(1.0, done)
+                trainer.update_average(before, position.progress)
+                bar.update(position.progress - before)
+                saving = stopping or unsaved >= SAVE_SECONDS
+                if saving or position.step % LOG_STEPS == 0 or position.progress == 1:
+                    loss, error = torch.stack(recent).mean(0).tolist()
+                    recent.clear()
+                    self._require_finite(math.isfinite(loss), position)
+                    bar.set_postfix(step=position.step, loss=f"{loss:.4g}", crop_error=f"{error:.3g}", refresh=False)
+                    if curves:
+                        rate = plan.recipe.rate * plan.recipe.rate_factor(before)
+                        curves.add(position.step, loss=loss, crop_count_error=error, learning_rate=rate)
+                if saving:
+                    self._save(trainer, position)
+                    saved = time.monotonic()
+                if stopping:
+                    raise RunError(
+                        f"stopped after step {position.step}; continue with: crowdops train --resume {self.folder}"
+                    )
+
+    def _validate(self, model: DensityModel) -> list[dict[str, Any]]:
+        """Score the held-back photos, and let them choose the tiling unless the plan does."""
+        candidates = [model.settings]
+        crop = self.plan.recipe.augmentation.crop // 16 * 16
+        if 96 <= crop < model.settings.tile and not {"tile", "margin"} & self.plan.settings.keys():
+            candidates.append(replace(model.settings, tile=crop, margin=crop // 96 * 16))
+        return [asdict(metrics) for metrics in choose_settings(model, candidates, self.held_back)]
+
+    def _save(self, trainer: Trainer, position: Position) -> None:
+        self._require_finite(trainer.is_finite(), position)
+        if self.world.leads:
+            record = {"plan": asdict(self.plan), "position": asdict(position), "fingerprint": self.fingerprint}
+            Checkpoint(trainer.average, record, trainer.state()).write(self.folder / LAST)
+
+    def _require_finite(self, finite: bool, position: Position) -> None:
+        if self.world.maximum(not finite)[0]:
+            raise RunError(
+                f"the loss or a weight turned NaN or infinite by step {position.step}; try a lower --rate or "
+                f"--precision fp32; the last good weights are in {self.folder / LAST}"
+            )
+
+
+def _progress_bar(progress: float, shown: bool) -> tqdm:
+    layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    bar = tqdm(total=1.0 + 1e-9, initial=progress, bar_format=layout, disable=not shown, miniters=0, smoothing=0.05)
+    if shown and not bar.fp.isatty():
+        bar.mininterval = bar.maxinterval = 30  # A log file gets a line now and then.
+    return bar
+
+
+@contextmanager
+def _tuned_convolutions() -> Iterator[None]:
+    """Crops have one shape, so cuDNN's search for the fastest kernels is paid once."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Turn Ctrl-C and a scheduler's SIGTERM into a flag, so that the run saves between two steps."""
+    stop = threading.Event()
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, lambda *_: stop.set()))
+        yield stop
