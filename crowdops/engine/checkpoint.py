@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,15 +38,16 @@ class Checkpoint:
         names = {architecture: name for name, architecture in ARCHITECTURES.items()}
         if type(self.model) not in names:
             raise TypeError(f"a checkpoint holds one of {', '.join(ARCHITECTURES)}, got {type(self.model).__name__}")
+        tensors = self.model.state_dict() | {_RESUME_PREFIX + name: value for name, value in self.resume.items()}
+        tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
         description = {
             "format_version": FORMAT_VERSION,
             "architecture": names[type(self.model)],
             "arguments": self.model.arguments,
             "settings": asdict(self.model.settings),
             "training": self.training,
+            "crc32": _checksum(tensors),
         }
-        tensors = self.model.state_dict() | {_RESUME_PREFIX + name: value for name, value in self.resume.items()}
-        tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
         with atomic(path) as scratch:
             scratch.write_bytes(serialise(tensors, {_METADATA_KEY: json.dumps(description)}))
 
@@ -64,6 +66,8 @@ class Checkpoint:
                     f"{FORMAT_VERSION}; upgrade crowdops"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            if _checksum(tensors) != description["crc32"]:
+                raise ValueError("its tensors do not match their checksum")
             resume = {
                 name.removeprefix(_RESUME_PREFIX): tensors.pop(name).clone()
                 for name in list(tensors)
@@ -96,6 +100,14 @@ def save(model: DensityModel, path: str | os.PathLike[str]) -> None:
     Checkpoint(model).write(Path(path))
 
 
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    """safetensors notices a file that is cut short, but not changed bytes, which would give wrong counts."""
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
 def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> DensityModel:
     architecture, arguments = ARCHITECTURES[description["architecture"]], description["arguments"]
     with torch.device("meta"):  # Check first: damaged arguments could ask for any amount of memory.
@@ -103,8 +115,6 @@ def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> DensityMo
     for name in sorted(expected.keys() | tensors.keys()):
         if name not in expected or name not in tensors or expected[name].shape != tensors[name].shape:
             raise ValueError(f"the tensor {name} does not fit the model that it describes")
-        if not tensors[name].isfinite().all():
-            raise ValueError(f"the tensor {name} is not finite")
     with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
         model = architecture(**arguments)
     model.load_state_dict(tensors)

@@ -20,6 +20,8 @@ class Recipe:
         batch: crops for each step and process.
         average: the share of the run over which the weights are averaged; 0 keeps the last step's.
         freeze: how many of a pretrained trunk's first layers stay as they are.
+        settle: the last share of the run in which norms use their running statistics. A small batch's own statistics
+            tell how crowded it is, and normalising by them blurs the counts.
         softplus: whether the model ends in one.
         init_deviation: draw the convolutions after the trunk from a normal distribution with this deviation.
         clip: the longest gradient that is applied.
@@ -37,6 +39,7 @@ class Recipe:
     nd_weight: float = 1e-3
     average: float = 0.0
     freeze: int = 0
+    settle: float = 0.0
     softplus: bool = False
     init_deviation: float | None = None
     clip: float | None = None
@@ -69,7 +72,7 @@ FAST = Recipe(
     average=1 / 14,
     softplus=True,
 )
-SMALL = replace(FAST, optimiser="muon", rate=2e-3, batch=4, freeze=2)
+SMALL = replace(FAST, optimiser="muon", rate=2e-3, batch=4, steps=10_000, freeze=2, settle=0.9)
 
 _PLAIN_CROPS = Augmentation(crop=400, zoom=1.0, colour=False, sigma=None)
 PAPERS = {

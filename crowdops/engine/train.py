@@ -4,11 +4,11 @@ import itertools
 import math
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
@@ -148,7 +148,7 @@ class _Run:
             stack.enter_context(_tuned_convolutions())
             curves = stack.enter_context(closing(Curves(self.folder, position.step))) if world.leads else None
             bar = stack.enter_context(_progress_bar(position.progress, shown=world.leads))
-            saved = time.monotonic()
+            saved = monotonic()
             started = saved - position.seconds
             recent = []
             while position.progress < 1:
@@ -156,7 +156,7 @@ class _Run:
                 recent.append(trainer.step(next(batches), before))
                 position.step += 1
                 position.crops += world.size * size
-                now = time.monotonic()
+                now = monotonic()
                 position.seconds, unsaved, stopping = world.maximum(now - started, now - saved, stop.is_set())
                 done = position.seconds / (60 * plan.minutes) if plan.minutes else position.step / plan.recipe.steps
                 position.progress = min(1.0, done)
@@ -173,7 +173,7 @@ class _Run:
                         curves.add(position.step, loss=loss, crop_count_error=error, learning_rate=rate)
                 if saving:
                     self._save(trainer, position)
-                    saved = time.monotonic()
+                    saved = monotonic()
                 if stopping:
                     raise RunError(
                         f"stopped after step {position.step}; continue with: crowdops train --resume {self.folder}"

@@ -34,6 +34,8 @@ class Trainer:
     def step(self, batch: Batch, progress: float) -> Tensor:
         """Learn from `batch`. Returns the loss and the crops' mean count error, without waiting for the device."""
         recipe, model = self.recipe, self.model
+        if model.training and progress >= 1 - recipe.settle:
+            model.eval()
         images = batch.images(model.settings, self.device)
         target, inside = batch.targets(model.stride, self.device)
         autocast = torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

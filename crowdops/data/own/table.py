@@ -36,11 +36,17 @@ def read_table(text: str, path: Path) -> list[Marked]:
     separator, header, shape, rows = _find_header(text, path)
     roles = _roles(header)
     image, coordinates = roles.index("image"), [roles.index(role) for role in shape]
+    while not header[-1]:
+        header.pop()
     body = []
     for line, row in rows:
         if any(row[len(header) :]):
             raise InputError(f"{path}, line {line}: has more cells than the header; is a {separator!r} in a value?")
-        if any(row) and _roles(row) != roles and not (row[0].startswith("#") and not any(row[1:])):
+        if (
+            any(row)
+            and _roles(row[: len(header)]) != roles[: len(header)]
+            and not (row[0].startswith("#") and not any(row[1:]))
+        ):
             body.append((line, row + [""] * (len(header) - len(row))))
     numbers = NumberReader([row[column] for _, row in body for column in coordinates], separator)
     photos: dict[str, Marked] = {}
