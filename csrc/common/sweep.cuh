@@ -1,0 +1,149 @@
+// A pass over a batch of maps in which each thread keeps to its channels and strides over pixels.
+//
+// What belongs to a channel, a coefficient or a running sum, then stays in registers. A vector is V channels of
+// one pixel in channels_last and V pixels of one channel otherwise; a kernel written on Sweep serves both.
+#pragma once
+
+#include "common/reduce.cuh"
+#include "common/tiling.h"
+
+namespace crowdops {
+
+struct SweepSums {
+  float of[kThreads / kWarp][64];  // a tile has at most 8 slots of 8 channels, or 32 of one
+};
+
+template <class A>
+struct Sweep {
+  using T = typename A::T;
+  static constexpr int V = A::V;
+  using Values = Floats<V>;
+
+  const Tiling& tiling;
+  int image, part, tile_channel, channel;
+  int first, end, step;  // this thread's pixels
+  bool active;
+
+  // A second pass runs `reversed`, to start on what the first left in the L2 cache.
+  __device__ __forceinline__ explicit Sweep(const Tiling& t, bool reversed = false) : tiling(t) {
+    const unsigned block = reversed ? unsigned(t.blocks()) - 1 - blockIdx.x : blockIdx.x;
+    const int slot = A::Last ? threadIdx.x & (t.slots - 1) : threadIdx.x / kWarp;
+    const int lane = A::Last ? threadIdx.x / t.slots : threadIdx.x % kWarp * V;
+    part = block / t.tiles;
+    image = part / t.splits;
+    tile_channel = block % t.tiles * t.slots * (A::Last ? V : 1);
+    channel = tile_channel + slot * (A::Last ? V : 1);
+    active = channel < t.channels;
+    if (!active) channel = 0;
+    const int start = part % t.splits * t.span;
+    first = start + lane;
+    end = active ? min(start + t.span, t.pixels) : 0;
+    step = A::Last ? kThreads / t.slots : kWarp * V;
+  }
+
+  // f(channel) for each element of this thread's vectors.
+  template <class F>
+  __device__ __forceinline__ Values per_channel(F f) const {
+    if constexpr (A::Last) return make_floats<V>([&](int i) { return f(channel + i); });
+    const float value = f(channel);
+    return make_floats<V>([&](int) { return value; });
+  }
+
+  // f(pixel) for each element of the vector at `pixel`.
+  template <class F>
+  __device__ __forceinline__ Values per_pixel(int pixel, F f) const {
+    if constexpr (!A::Last) return make_floats<V>([&](int i) { return f(pixel + i); });
+    const float value = f(pixel);
+    return make_floats<V>([&](int) { return value; });
+  }
+
+  __device__ __forceinline__ T* address(const Map& map, int pixel) const {
+    const int64_t within = A::Last ? int64_t(pixel) * map.pixel + channel : channel * map.channel + pixel;
+    return static_cast<T*>(map.data) + image * map.image + within;
+  }
+
+  __device__ __forceinline__ Pack<T, V> load(const Map& map, int pixel) const {
+    return crowdops::load<V>(address(map, pixel));
+  }
+
+  // Zeros for a null map.
+  __device__ __forceinline__ Pack<T, V> load_optional(const Map& map, int pixel) const {
+    return map.data ? load(map, pixel) : Pack<T, V>{};
+  }
+
+  __device__ __forceinline__ void store(const Map& map, int pixel, const Values& values) const {
+    crowdops::store(address(map, pixel), values);
+  }
+
+  // use(pixel, fetch(pixel)) for this thread's pixels, with `Batch` fetches in flight.
+  template <int Batch = 4, class Fetch, class Use>
+  __device__ __forceinline__ void each(Fetch fetch, Use use) const {
+    for (int pixel = first; pixel < end; pixel += Batch * step) {
+      decltype(fetch(pixel)) fetched[Batch] = {};
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) {
+        if (pixel + i * step < end) fetched[i] = fetch(pixel + i * step);
+      }
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) {
+        if (pixel + i * step < end) use(pixel + i * step, fetched[i]);
+      }
+    }
+  }
+
+  // Writes the block's sums to partial[row][channel][part]. Every thread of the block must call it.
+  __device__ __forceinline__ void reduce(Values sums, float* partial, int row = 0) const {
+    const auto write = [&](int c, float sum) {
+      partial[(int64_t(row) * tiling.channels + c) * tiling.parts() + part] = sum;
+    };
+    const int lane = threadIdx.x % kWarp;
+    if constexpr (A::Last) {
+      auto& warps = shared<SweepSums>();
+      sums = warp_sum(sums, tiling.slots);
+      if (lane < tiling.slots) {
+#pragma unroll
+        for (int i = 0; i < V; ++i) warps.of[threadIdx.x / kWarp][lane * V + i] = sums[i];
+      }
+      __syncthreads();
+      const int c = threadIdx.x;
+      if (c < tiling.slots * V && tile_channel + c < tiling.channels) {
+        write(tile_channel + c, make_floats<kThreads / kWarp>([&](int warp) { return warps.of[warp][c]; }).sum());
+      }
+      __syncthreads();  // the next row uses the same memory
+    } else {
+      const float sum = warp_sum(sums.sum());
+      if (lane == 0 && active) write(channel, sum);
+    }
+  }
+};
+
+// What a sweep fetches for one pixel.
+template <class A, int N>
+struct Packs {
+  Pack<typename A::T, A::V> of[N];
+};
+
+template <class F>
+void with_format(Format format, F f) {
+  with_access(format.dtype, format.wide, [&](auto access) {
+    using A = decltype(access);
+    format.last ? f(access) : f(Access<typename A::T, A::V == 1 ? 1 : kPixelVector, false>{});
+  });
+}
+
+inline unsigned blocks_for(const Tiling& tiling) { return blocks_for(tiling.blocks() * kThreads); }
+
+// A grid with a row for each job, long enough for the largest.
+template <class Job, int Capacity, class Blocks>
+dim3 grid_for(const Jobs<Job, Capacity>& jobs, Blocks blocks) {
+  unsigned most = 1;
+  for (const Job& job : jobs) most = std::max<unsigned>(most, blocks(job));
+  return dim3(most, jobs.count);
+}
+
+template <class Job, int Capacity>
+dim3 sweep_grid(const Jobs<Job, Capacity>& jobs) {
+  return grid_for(jobs, [](const Job& job) { return blocks_for(job.tiling); });
+}
+
+}  // namespace crowdops
