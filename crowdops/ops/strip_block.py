@@ -60,7 +60,7 @@ def _reference(tensors: list[Tensor], pool_size: Sequence[int], eps: float) -> T
 
 
 def _fake(tensors: list[Tensor], pool_size: Sequence[int], eps: float) -> list[Tensor]:
-    """The result, the statistics, and the maps of `Kept` in csrc/strip_block/binding.cpp."""
+    """The result, the statistics, and the maps of `Kept` in csrc/strip_block/block.h."""
     x = tensors[0]
     n, channels, height, width = x.shape
     inner = tensors[1].size(0)
