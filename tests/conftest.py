@@ -1,7 +1,56 @@
+"""Tests that take the `device` fixture run the kernels: on a GPU if there is one, and else on the CPU executor."""
+
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+from hypothesis import settings
+
+from .simt.build import build
+
+ON_GPU = torch.cuda.is_available() and not os.environ.get("CROWDOPS_TEST_EXECUTOR")
+
+# The switch is read on import. Child processes do not get it, and so run as a user's would.
+_executor = "" if ON_GPU else os.environ.pop("CROWDOPS_TEST_EXECUTOR", None) or str(build())
+with mock.patch.dict(os.environ, CROWDOPS_TEST_EXECUTOR=_executor):
+    import crowdops
+
+settings.register_profile("crowdops", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("crowdops")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep", type=int, default=40, help="random cases for each operator")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cpu_takes_the_reference():
+    with crowdops.use_reference(not ON_GPU):
+        yield
+
+
+@pytest.fixture
+def device():
+    """The device whose tensors go through the kernels, with TF32 off."""
+    torch.manual_seed(0)
+    with crowdops.use_reference(False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield torch.device("cuda" if ON_GPU else "cpu")
+
+
+@pytest.fixture(params=["kernel", "reference"])
+def either(request, device):
+    """The same device, once for each path."""
+    with crowdops.use_reference(request.param == "reference"):
+        yield device
+
+
+@pytest.fixture
+def gpu(device):
+    if not ON_GPU:
+        pytest.skip("needs a GPU")
+    return device
 
 
 @pytest.fixture(scope="session")
