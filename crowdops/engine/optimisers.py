@@ -17,8 +17,9 @@ class ConvMuon(Optimizer):
     `torch.optim.Muon` takes only matrices, and works in bf16, which is very slow on most CPUs.
     """
 
-    def __init__(self, params: Iterable[dict[str, Any]], momentum: float = 0.9) -> None:
+    def __init__(self, params: Iterable[dict[str, Any]], dtype: torch.dtype, momentum: float = 0.9) -> None:
         super().__init__(params, {"momentum": momentum})
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -28,7 +29,7 @@ class ConvMuon(Optimizer):
                 if not state:
                     state["momentum"] = torch.zeros_like(weight)
                 state["momentum"].lerp_(weight.grad, 1 - group["momentum"])
-                update = orthogonalise(weight.grad.lerp(state["momentum"], group["momentum"]).flatten(1))
+                update = orthogonalise(weight.grad.lerp(state["momentum"], group["momentum"]).flatten(1).to(self.dtype))
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * 0.2 * max(update.shape) ** 0.5)
 
@@ -44,7 +45,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def build_optimisers(model: DensityModel, recipe: Recipe) -> list[Optimizer]:
+def build_optimisers(model: DensityModel, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
     """Optimisers that together cover the trainable parameters. Each group keeps its peak rate under "peak"."""
     trunk = set(model.trunk.parameters())
 
@@ -71,6 +72,9 @@ def build_optimisers(model: DensityModel, recipe: Recipe) -> list[Optimizer]:
         if weight.dim() == 4 and len(weight) > 1 and "offset" not in name
     }
     return [
-        ConvMuon(groups([parameter for parameter in trainable if parameter in filters])),
+        ConvMuon(
+            groups([parameter for parameter in trainable if parameter in filters]),
+            torch.bfloat16 if dtype == torch.bfloat16 else torch.float32,
+        ),
         AdamW(groups([parameter for parameter in trainable if parameter not in filters]), fused=fused),
     ]

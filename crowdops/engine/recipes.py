@@ -23,6 +23,7 @@ class Recipe:
         settle: the last share of the run in which norms use their running statistics. A small batch's own statistics
             tell how crowded it is, and normalising by them blurs the counts.
         softplus: whether the model ends in one.
+        rescale: bring a pretrained trunk without norms to the activations of one with them.
         init_deviation: draw the convolutions after the trunk from a normal distribution with this deviation.
         clip: the longest gradient that is applied.
     """
@@ -41,6 +42,7 @@ class Recipe:
     freeze: int = 0
     settle: float = 0.0
     softplus: bool = False
+    rescale: bool = False
     init_deviation: float | None = None
     clip: float | None = None
 
@@ -56,23 +58,27 @@ class Recipe:
 
 
 WARM_UP = 0.03
-SCRATCH_RATE = 1.5e-3
-RECIPE_NAMES = ("fast", "small", "paper")
 
 FAST = Recipe(
     Augmentation(crop=192, zoom=1.43, colour=True, sigma=2.0),
     loss="poisson",
-    optimiser="adamw",
-    rate=3e-4,
+    optimiser="muon",
+    rate=1e-3,
     schedule="cosine",
     batch=8,
     steps=4000,
     trunk_rate=0.3,
     weight_decay=0.05,
     average=1 / 14,
+    settle=0.9,
     softplus=True,
+    rescale=True,
 )
-SMALL = replace(FAST, optimiser="muon", rate=2e-3, batch=4, steps=10_000, freeze=2, settle=0.9)
+SMALL = replace(FAST, rate=2e-3, batch=4, steps=10_000, freeze=2)
+ADAMW = replace(FAST, optimiser="adamw", rate=3e-4, settle=0.0)
+RECIPES = {"fast": FAST, "small": SMALL, "adamw": ADAMW}
+RECIPE_NAMES = (*RECIPES, "paper")
+SCRATCH_RATE = 1.5e-3
 
 _PLAIN_CROPS = Augmentation(crop=400, zoom=1.0, colour=False, sigma=None)
 PAPERS = {
@@ -87,7 +93,7 @@ def get_recipe(name: str, architecture: str, from_scratch: bool = False) -> Reci
         raise InputError(f"unknown recipe {name!r}; choose from {', '.join(RECIPE_NAMES)}")
     if name == "paper":
         return PAPERS[architecture]
-    recipe = FAST if name == "fast" else SMALL
+    recipe = RECIPES[name]
     if from_scratch:
         return replace(recipe, rate=max(recipe.rate, SCRATCH_RATE), trunk_rate=1.0, freeze=0)
     return recipe

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from crowdops.data.augment import CropSampler
@@ -58,10 +58,7 @@ def train(plan: Plan, folder: Path, device: str | None = None, workers: int | No
         model = _build_model(plan).to(world.device)
         run = _Run(plan, folder, model, world, workers)
         if plan.pretrained and not plan.init and world.leads:  # DDP hands the leader's weights to the others.
-            size = min(plan.recipe.batch, 8)
-            count = max(1, round(CALIBRATION_PIXELS / plan.recipe.augmentation.crop**2 / size))
-            batches = (run.sampler.batch(size * index, size) for index in range(min(count, plan.recipe.steps)))
-            load_trunk(model, read_vgg16(plan.pretrained), [b.images(model.settings, world.device) for b in batches])
+            load_trunk(model, read_vgg16(plan.pretrained), run.calibration_batches(), plan.recipe.rescale)
         return run.finish(run.trainer(model), Position())
 
 
@@ -90,8 +87,6 @@ def _build_model(plan: Plan) -> DensityModel:
     recipe = plan.recipe
     if plan.init:
         model = load(plan.init)
-        if recipe.loss == "poisson" and not model.arguments["softplus"]:
-            raise InputError(f"{plan.init}: has no softplus, which the Poisson loss needs; use --recipe paper")
     else:
         try:
             model = ARCHITECTURES[plan.architecture](**{"softplus": recipe.softplus} | plan.arguments)
@@ -104,6 +99,10 @@ def _build_model(plan: Plan) -> DensityModel:
                     nn.init.normal_(layer.weight, std=recipe.init_deviation)
                     if layer.bias is not None:
                         nn.init.zeros_(layer.bias)
+    if recipe.loss == "poisson" and not model.arguments["softplus"]:
+        raise InputError("this model has no softplus, which the Poisson loss needs; use --recipe paper")
+    if recipe.freeze and not (plan.init or plan.pretrained):
+        raise InputError("--freeze needs pretrained weights to keep")
     model.settings = replace(model.settings, **plan.settings)
     return model
 
@@ -115,6 +114,12 @@ class _Run:
         datasets, self.held_back = plan.read_data()
         self.fingerprint = fingerprint(datasets)
         self.sampler = CropSampler(datasets, plan.recipe.augmentation, model.settings, plan.seed, self.workers)
+
+    def calibration_batches(self) -> list[Tensor]:
+        recipe, size = self.plan.recipe, min(self.plan.recipe.batch, 8)
+        count = min(math.ceil(CALIBRATION_PIXELS / recipe.augmentation.crop**2 / size), recipe.steps)
+        batches = (self.sampler.batch(size * index, size) for index in range(count))
+        return [batch.images(self.sampler.settings, self.world.device) for batch in batches]
 
     def trainer(self, model: DensityModel) -> Trainer:
         return Trainer(model, self.plan.recipe, self.world, training_precision(self.plan.precision, self.world.device))

@@ -24,7 +24,7 @@ class Trainer:
         model.trunk[: recipe.freeze].eval().requires_grad_(False)
         self.network: nn.Module = DistributedDataParallel(model) if world.size > 1 else model
         self.average = deepcopy(model).eval().requires_grad_(False)
-        self.optimisers = build_optimisers(model, recipe)
+        self.optimisers = build_optimisers(model, recipe, dtype)
         self.scaler = torch.amp.GradScaler(self.device.type, init_scale=256.0, enabled=dtype == torch.float16)
         self._averaged, self._current = (
             [value for value in each.state_dict().values() if value.is_floating_point()]

@@ -47,11 +47,13 @@ def read_vgg16(source: str) -> list[tuple[Tensor, Tensor]]:
 
 
 @torch.no_grad()
-def load_trunk(model: DensityModel, convolutions: Sequence[tuple[Tensor, Tensor]], batches: Sequence[Tensor]) -> None:
+def load_trunk(
+    model: DensityModel, convolutions: Sequence[tuple[Tensor, Tensor]], batches: Sequence[Tensor], rescale: bool = False
+) -> None:
     """Make `model.trunk` compute what `convolutions` do, as nearly as its width allows.
 
     `batches` are a few dozen normalised training crops in all. They set the norms' statistics, and which channels a
-    narrow trunk keeps.
+    narrow trunk keeps. A layer with a norm, and with `rescale` any layer, is scaled to a mean deviation of 0.3.
     """
     blocks = cast(list[ConvNormAct], list(model.trunk))
     widths = [block.conv.out_channels for block in blocks]
@@ -69,21 +71,27 @@ def load_trunk(model: DensityModel, convolutions: Sequence[tuple[Tensor, Tensor]
     for block, layer in zip(blocks, layers, strict=True):
         outputs = [layer.convolve(x) for x in batches]
         if block.norm is None:
-            assert block.conv.bias is not None
-            block.conv.weight.copy_(layer.weight)
+            before = factor
+            if rescale:
+                factor = MEAN_DEVIATION / _moments(outputs)[1].sqrt().mean().item()
+            block.conv.weight.copy_(layer.weight * (factor / before))
             block.conv.bias.copy_(layer.bias * factor)
         else:
             factor = _calibrate(block.conv, block.norm, layer, outputs, factor)
         batches = [layer.activate(output) for output in outputs]
 
 
+def _moments(outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance, over batches of one shape."""
+    means = torch.stack([output.mean((0, 2, 3)) for output in outputs])
+    variances = torch.stack([output.var((0, 2, 3), correction=0) for output in outputs])
+    return means.mean(0), variances.mean(0) + means.var(0, correction=0)
+
+
 def _calibrate(conv: nn.Conv2d, norm: nn.Module, layer: Layer, outputs: Sequence[Tensor], factor: float) -> float:
     """Set `conv` and `norm` to give `layer`'s outputs times a new factor, which is returned."""
     assert isinstance(norm, nn.BatchNorm2d) and norm.running_mean is not None and norm.running_var is not None
-    means = torch.stack([output.mean((0, 2, 3)) for output in outputs])
-    mean = means.mean(0)
-    variance = torch.stack([output.var((0, 2, 3), correction=0) for output in outputs]).mean(0)
-    variance += means.var(0, correction=0)
+    mean, variance = _moments(outputs)
     # The norm undoes a filter's length, which so only sets its effective learning rate. Give all the same.
     length = layer.weight.flatten(1).norm(dim=1).clamp(min=1e-6)
     conv.weight.copy_(layer.weight / length[:, None, None, None])

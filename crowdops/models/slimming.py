@@ -34,13 +34,16 @@ def slim(layers: Sequence[Layer], widths: Sequence[int], batches: Sequence[Tenso
     """Layers of `widths` channels that imitate `layers` on images like `batches`."""
     kept = _choose_channels(layers, widths, batches)
     wide, narrow, fitted = list(batches), list(batches), []
-    for layer, channels in zip(layers, kept, strict=True):
-        targets = []
+    for layer, inputs, outputs in zip(layers, [slice(None), *kept], kept, strict=False):
+        cut = Layer(layer.weight[outputs][:, inputs], layer.bias[outputs], layer.pool)
+        errors = []
         for index, x in enumerate(wide):
             output = layer.convolve(x)
-            targets.append(output[:, channels])
+            errors.append(output[:, outputs] - cut.convolve(narrow[index]))
             wide[index] = layer.activate(output)
-        fitted.append(Layer(*_least_squares(narrow, targets), layer.pool))
+        # Fitting the correction, not the layer, keeps the trained weights where the batches say nothing.
+        weight, bias = _least_squares(narrow, errors)
+        fitted.append(Layer(cut.weight + weight, cut.bias + bias, layer.pool))
         narrow = [fitted[-1].activate(fitted[-1].convolve(x)) for x in narrow]
     return fitted
 
