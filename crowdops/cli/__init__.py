@@ -17,6 +17,8 @@ COMMANDS = {
     "train": ("crowdops.cli.train", "train a model on annotated photos"),
     "eval": ("crowdops.cli.evaluate", "score a model on annotated photos"),
     "export": ("crowdops.cli.export", "write a model as ONNX"),
+    "bench": ("crowdops.cli.bench", "check each operator, and time it beside plain PyTorch and torchvision"),
+    "info": ("crowdops.cli.info", "show versions, the kernels built, and which path the operators take here"),
 }
 
 

@@ -83,7 +83,10 @@ def parse_region(text: str) -> Region:
     try:
         numbers = [float(number) for number in re.split(r"[\s,;]+", text.strip())]
     except ValueError:
-        return Region.mask(np.asarray(read_image(text).convert("L")) > 127)
+        white = np.asarray(read_image(text).convert("L")) > 127
+        if white.all() or not white.any():
+            raise InputError(f"{text}: a mask must be white inside the region and opaque black outside it") from None
+        return Region.mask(white)
     if len(numbers) == 4:
         return Region.box(*numbers)
     if len(numbers) % 2:

@@ -1,6 +1,7 @@
 """`crowdops eval`."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 
 from crowdops.cli import options
@@ -8,7 +9,7 @@ from crowdops.data.datasets import FOLDS, hold_back, read_dataset
 from crowdops.data.errors import InputError
 from crowdops.engine.checkpoint import Checkpoint
 from crowdops.engine.evaluate import evaluate, write_report
-from crowdops.engine.files import first_free, require_new
+from crowdops.engine.files import numbered_folder, require_new
 from crowdops.engine.metrics import Metrics, Score
 
 
@@ -31,8 +32,8 @@ def run(args: argparse.Namespace) -> int:
     folds = range(1, FOLDS + 1) if "{fold}" in args.model and args.fold is None else [args.fold]
     scores = [score for fold in folds for score in _score(args, fold)]
     print(_summary(Metrics.of(scores)))
-    folder = args.out or first_free(Path("runs", "eval"))
-    write_report(scores, folder)
+    with nullcontext(args.out) if args.out else numbered_folder(Path("runs", "eval")) as folder:
+        write_report(scores, folder)
     print(f"report   {folder}")
     return 0
 

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from crowdops.cli.options import at_least, given
 from crowdops.data.errors import InputError
 from crowdops.engine.checkpoint import ARCHITECTURES, load
 from crowdops.engine.devices import PRECISIONS
-from crowdops.engine.files import first_free
+from crowdops.engine.files import numbered_folder
 from crowdops.engine.plan import Plan
 from crowdops.engine.recipes import RECIPE_NAMES, get_recipe
 from crowdops.engine.train import RESULT, resume, train
@@ -65,8 +67,10 @@ def run(args: argparse.Namespace) -> int:
         result = resume(folder, args.device, args.workers)
     else:
         plan = _plan(args)
-        folder = args.out or first_free(Path("runs", plan.architecture))
-        result = train(plan, folder, args.device, args.workers)
+        default = Path("runs", plan.architecture)
+        writes = os.environ.get("RANK", "0") == "0"
+        with numbered_folder(default) if writes and not args.out else nullcontext(args.out or default) as folder:
+            result = train(plan, folder, args.device, args.workers)
     if result is not None:
         record = result.training
         print(f"{folder / RESULT}: {record['position']['step']} steps in {record['position']['seconds'] / 60:.1f} min")

@@ -43,7 +43,7 @@ class Frame:
 
 def find_files(paths: Sequence[Path], recursive: bool = False) -> dict[Path, Path]:
     """The files among `paths` and the photos and videos in its folders, each with its path below what was named."""
-    files = {}
+    files: dict[Path, Path] = {}
     for path in paths:
         if path.is_dir():
             inside = list_files(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES, recursive)

@@ -90,7 +90,8 @@ def _nwpu(root: Path, split: str) -> Iterator[Sample]:
     with reading(listing, "list of images"):
         names = [line.split()[0] for line in listing.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     # The images are published in five archives, images_part1 to images_part5.
-    images = {int(image.stem): image for folder in root.glob("images*/") for image in _photos(folder, recursive=True)}
+    folders = filter(Path.is_dir, root.glob("images*"))
+    images = {int(image.stem): image for folder in folders for image in _photos(folder, recursive=True)}
     for name in names:
         if not name.isdecimal() or int(name) not in images:
             raise InputError(f"{listing}: there is no image {name} in {root / 'images'}")

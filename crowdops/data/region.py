@@ -20,6 +20,8 @@ class Region:
         outline = np.asarray(vertices, dtype=np.float64)
         if outline.ndim != 2 or outline.shape[1] != 2 or len(outline) < 3 or not (np.abs(outline) < 1e6).all():
             raise InputError(f"a region needs three or more (x, y) vertices in pixels, got {outline.tolist()}")
+        if outline.max() <= 1:
+            raise InputError(f"a region is given in pixels, not in shares of the photo's size; got {outline.tolist()}")
         return cls(outline, None)
 
     @classmethod

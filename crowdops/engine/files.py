@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from crowdops.data.errors import InputError
@@ -21,6 +21,24 @@ def first_free(path: Path) -> Path:
         number += 1
         candidate = path.with_stem(f"{path.stem}-{number}")
     return candidate
+
+
+@contextmanager
+def numbered_folder(path: Path) -> Iterator[Path]:
+    """Make the folder `first_free(path)`, which no job that starts at the same time gets. It goes if it stays empty."""
+    while True:
+        folder = first_free(path)
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not path.parent.is_dir():
+                raise
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            os.removedirs(folder)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What a training run is asked to do. An unfinished run stores its plan, and resumes from nothing else."""
 
 import hashlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class Plan:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Plan":
-        return cls(**fields | {"recipe": Recipe.from_dict(fields["recipe"])})
+        return replace(cls(**fields), recipe=Recipe.from_dict(fields["recipe"]))
 
     def without_folders(self) -> dict[str, Any]:
         """The plan for a model that is passed on, and so should not tell where its maker keeps files."""

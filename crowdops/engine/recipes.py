@@ -54,7 +54,7 @@ class Recipe:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Recipe":
-        return cls(**fields | {"augmentation": Augmentation(**fields["augmentation"])})
+        return replace(cls(**fields), augmentation=Augmentation(**fields["augmentation"]))
 
 
 WARM_UP = 0.03

@@ -3,6 +3,7 @@
 import itertools
 import math
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -59,6 +60,8 @@ def train(plan: Plan, folder: Path, device: str | None = None, workers: int | No
         run = _Run(plan, folder, model, world, workers)
         if plan.pretrained and not plan.init and world.leads:  # DDP hands the leader's weights to the others.
             load_trunk(model, read_vgg16(plan.pretrained), run.calibration_batches(), plan.recipe.rescale)
+        if world.leads:
+            require_new(folder)  # Another run may have taken it while this one read its data.
         return run.finish(run.trainer(model), Position())
 
 
@@ -152,7 +155,7 @@ class _Run:
             stop = stack.enter_context(_stop_requests())
             stack.enter_context(_tuned_convolutions())
             curves = stack.enter_context(closing(Curves(self.folder, position.step))) if world.leads else None
-            bar = stack.enter_context(_progress_bar(position.progress, shown=world.leads))
+            bar = stack.enter_context(_progress_bar(self.folder, position.progress, shown=world.leads))
             saved = monotonic()
             started = saved - position.seconds
             recent = []
@@ -206,12 +209,20 @@ class _Run:
             )
 
 
-def _progress_bar(progress: float, shown: bool) -> tqdm:
-    layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    bar = tqdm(total=1.0 + 1e-9, initial=progress, bar_format=layout, disable=not shown, miniters=0, smoothing=0.05)
-    if shown and not bar.fp.isatty():
-        bar.mininterval = bar.maxinterval = 30  # A log file gets a line now and then.
-    return bar
+def _progress_bar(folder: Path, progress: float, shown: bool) -> tqdm:
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    seconds = 0.1 if sys.stderr.isatty() else 30  # A log file gets a line now and then.
+    total = 1 + 1e-9  # The updates' rounding errors may add up to more than 1.
+    return tqdm(
+        desc=str(folder),
+        total=total,
+        initial=progress,
+        bar_format=layout,
+        disable=not shown,
+        mininterval=seconds,
+        miniters=0,
+        smoothing=0,
+    )
 
 
 @contextmanager

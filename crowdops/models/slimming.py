@@ -34,7 +34,7 @@ def slim(layers: Sequence[Layer], widths: Sequence[int], batches: Sequence[Tenso
     """Layers of `widths` channels that imitate `layers` on images like `batches`."""
     kept = _choose_channels(layers, widths, batches)
     wide, narrow, fitted = list(batches), list(batches), []
-    for layer, inputs, outputs in zip(layers, [slice(None), *kept], kept, strict=False):
+    for layer, inputs, outputs in zip(layers, [torch.arange(batches[0].shape[1]), *kept], kept, strict=False):
         cut = Layer(layer.weight[outputs][:, inputs], layer.bias[outputs], layer.pool)
         errors = []
         for index, x in enumerate(wide):

@@ -28,7 +28,7 @@ def read_coco(document: dict[str, Any], path: Path) -> list[Marked]:
 
 
 def _position(annotation: dict[str, Any]) -> tuple[float, float]:
-    keypoints = annotation.get("keypoints") or ()
+    keypoints = annotation.get("keypoints") or []
     if len(keypoints) == 3 and float(keypoints[2]) > 0:
         return float(keypoints[0]), float(keypoints[1])
     left, top, width, height = map(float, annotation["bbox"])

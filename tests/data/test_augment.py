@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from crowdops.data.augment import Augmentation, CropSampler
+from crowdops.data.datasets import read_dataset
+from crowdops.data.prefetch import prefetch
+from crowdops.data.region import Region
+from crowdops.data.sample import Sample
+from crowdops.models.base import CountSettings
+
+from .synthetic import write_photo, write_shanghaitech
+
+CPU = torch.device("cpu")
+PLAIN = Augmentation(crop=48, zoom=1.0, colour=False, sigma=2.0)
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    root = tmp_path_factory.mktemp("crowds")
+    write_shanghaitech(root)
+    return read_dataset(root, "train")
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(
+    seed=st.integers(0, 99),
+    crop=st.integers(32, 120),
+    zoom=st.floats(1, 1.5),
+    scale=st.floats(0.9, 1.5),
+    sigma=st.sampled_from([None, 2.0]),
+)
+def test_heads_follow_their_pixels_and_each_adds_one(samples, seed, crop, zoom, scale, sigma):
+    batch = CropSampler([samples], Augmentation(crop, zoom, True, sigma), CountSettings(scale=scale), seed).batch(0, 6)
+    target, inside = batch.targets(8, CPU)
+    assert inside is None
+    assert target.sum((1, 2, 3)).tolist() == pytest.approx(batch.counts, abs=1e-4)
+    for pixels, heads in zip(batch.pixels, batch.heads.split(batch.counts), strict=True):
+        x, y = heads[:, :2].long().clamp(max=crop - 1).T
+        assert (pixels[y, x] > 128).all()
+
+
+def test_a_batch_depends_only_on_the_seed_and_its_number(samples):
+    augmentation = replace(PLAIN, zoom=1.4, colour=True)
+    cached, uncached, reseeded = (
+        CropSampler([samples], augmentation, CountSettings(), seed, cache_bytes=size)
+        for seed, size in ((0, 1 << 20), (0, 0), (1, 0))
+    )
+    expected = cached.batch(0, 12).images(CountSettings(), CPU)[8:]
+    assert torch.equal(uncached.batch(8, 4).images(CountSettings(), CPU), expected)
+    assert not torch.equal(reseeded.batch(8, 4).images(CountSettings(), CPU), expected)
+
+
+def test_each_dataset_gets_an_equal_share_and_each_photo_a_turn(samples):
+    counts = CropSampler([samples[:1], samples[1:]], replace(PLAIN, crop=80), CountSettings(), 0).batch(0, 10).counts
+    assert counts[0::2] == [0] * 5
+    assert sorted(counts[1::2]) == [2, 4, 6, 8, 10]
+
+
+def test_a_region_masks_the_cells_and_drops_the_heads_outside_it(tmp_path):
+    image = Image.new("RGB", (48, 48))
+    image.paste("white", (0, 0, 16, 48))
+    image.save(tmp_path / "a.png")
+    sample = Sample(tmp_path / "a.png", np.float32([[5, 5], [40, 5]]), tmp_path, Region.box(0, 0, 16, 48))
+    batch = CropSampler([[sample]], PLAIN, CountSettings(), 0).batch(0, 8)
+    assert batch.counts == [1] * 8
+    assert torch.equal(batch.targets(8, CPU)[1][:, 0], batch.pixels[:, ::8, ::8, 0] / 255)
+
+
+def test_adaptive_sigmas_come_from_the_whole_photo(tmp_path):
+    write_photo(tmp_path / "a.png", size=(48, 200))
+    sample = Sample(tmp_path / "a.png", np.float32([[50, 20], [150, 20]]), tmp_path)
+    batch = CropSampler([[sample]], replace(PLAIN, sigma=None), CountSettings(), 0).batch(0, 16)
+    assert max(batch.counts) == 1
+    assert batch.heads[:, 2].tolist() == pytest.approx([30] * len(batch.heads))
+
+
+def test_prefetch_keeps_order_and_runs_only_a_little_ahead():
+    items = iter(range(100))
+    results = prefetch(lambda item: -item, items, workers=3)
+    assert [next(results) for _ in range(5)] == [0, -1, -2, -3, -4]
+    assert next(items) == 8
