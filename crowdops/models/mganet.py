@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..nn import MFG
 from ..ops import _checks as check
+from ..reference._tensors import no_autocast
 from . import _parts as parts
 from .base import DensityModel
 
@@ -14,7 +15,13 @@ CONV3_3, CONV4_3 = 6, 9  # positions in the trunk
 
 def _repeat(coarse: Tensor, factor: int, fine: Tensor) -> Tensor:
     """Nearest-neighbour upsampling, cut to the size of `fine`, whose odd edge fills only part of a cell."""
-    return F.interpolate(coarse, scale_factor=factor).narrow(2, 0, fine.size(2)).narrow(3, 0, fine.size(3))
+    height, width = fine.shape[2:]
+    if torch.compiler.is_compiling():  # a cut would tie the graph to even or to odd sizes
+        rows, columns = (torch.arange(size, device=coarse.device) // factor for size in (height, width))
+        return coarse.index_select(2, rows).index_select(3, columns)
+    with no_autocast(coarse):  # which would upsample in fp32
+        repeated = F.interpolate(coarse, scale_factor=factor)
+    return repeated if repeated.shape[2:] == (height, width) else repeated[:, :, :height, :width]
 
 
 def _spread(density: Tensor, factor: int, fine: Tensor) -> Tensor:
