@@ -86,7 +86,8 @@ def counting_loss(n, c, h, w, **options):
 def mfg_head(n, c, h, w, logits=2.0):
     """`logits` is about the spread of F Fᵀ."""
     x = torch.randn(n, c, h, w) * (logits / (h * w)) ** 0.5
-    parameters = [torch.randn(1, c, 1, 1), torch.randn(1), torch.tensor([0.7]), torch.randn(1, c, 1, 1), torch.randn(1)]
+    gate_weight, weight = torch.randn(2, 1, c, 1, 1) * (h * w / logits / c) ** 0.5  # for dot products of about 1
+    parameters = [gate_weight, torch.randn(1), torch.tensor([0.7]), weight, torch.randn(1)]
     return Case(ops.mfg_head, [x, *parameters])
 
 
@@ -94,10 +95,14 @@ def module(layer, x, **options):
     """A case whose inputs are x and the parameters of `layer`, and whose results include its buffers."""
     names = [name for name, _ in layer.named_parameters()]
 
+    copies = {}  # by device, so that a captured graph holds no copy from the host
+
     def run(x, *parameters):
+        if x.device not in copies:
+            copies[x.device] = {name: value.to(x.device) for name, value in layer.named_buffers()}
         buffers = {
-            name: value.to(x.device, parameters[0].dtype if value.is_floating_point() else None, copy=True)
-            for name, value in layer.named_buffers()
+            name: value.to(parameters[0].dtype if value.is_floating_point() else value.dtype, copy=True)
+            for name, value in copies[x.device].items()
         }
         y = functional_call(layer, {**dict(zip(names, parameters, strict=True)), **buffers}, (x,))
         return y, *buffers.values()
@@ -105,15 +110,14 @@ def module(layer, x, **options):
     return Case(run, [x, *(p.detach() for p in layer.parameters())], **options)
 
 
-def randomise_norms(layer, shift=None):
-    """With `shift`, each channel is moved that far from its ReLU's kink."""
+def randomise_norms(layer):
     for norm in layer.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
             channels = norm.num_features
             norm.weight.data = (0.5 + 0.5 * torch.rand(channels)) * torch.randn(channels).sign()
-            norm.bias.data = torch.randn(channels) / 2 if shift is None else shift * torch.randn(channels).sign()
-            if norm.running_mean is not None:
-                norm.running_mean = (torch.randn(channels) / 4).bfloat16().float()
+            norm.bias.data = torch.randn(channels) / 2
+            if norm.running_mean is not None:  # values that every dtype holds exactly
+                norm.running_mean = (torch.randn(channels) * 16).round() / 64
                 norm.running_var = (1 + torch.rand(channels)).bfloat16().float()
     return layer
 
@@ -127,9 +131,16 @@ def bias_act(n, c, h, w, pool=True):
     return Case(lambda x, bias: ops.norm_act(x, bias, pool), [torch.randn(n, c, h, w), torch.randn(c)])
 
 
-def strip_block(n, c, h, w, training=True, pool_size=(5, 3)):
+def strip_block(n, c, h, w, training=True, pool_size=(5, 3), clear=True):
+    """With `clear`, each channel is on or off at every pixel, far from the kinks of the ReLUs."""
     layer = randomise_norms(crowdops.nn.StripPooling(max(c, 4), pool_size)).train(training)
-    return module(layer, torch.randn(n, max(c, 4), h, w), fp32_bar=LOOSE_FP32)
+    for _, norm in layer.children() if clear else ():
+        norm.bias.data = torch.where(torch.arange(norm.num_features) % 3 == 2, -3.0, 3.0)
+        norm.weight.data /= 2
+        norm.running_var *= 16
+    case = module(layer, torch.randn(n, max(c, 4), h, w) / 4, fp32_bar=LOOSE_FP32)
+    case.rounds_inside = True
+    return case
 
 
 OPERATORS = {

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from .simt.build import build
 
@@ -17,7 +17,14 @@ _executor = "" if ON_GPU else os.environ.pop("CROWDOPS_TEST_EXECUTOR", None) or 
 with mock.patch.dict(os.environ, CROWDOPS_TEST_EXECUTOR=_executor):
     import crowdops
 
-settings.register_profile("crowdops", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.register_profile(
+    "crowdops",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 settings.load_profile("crowdops")
 
 

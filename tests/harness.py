@@ -1,10 +1,11 @@
 """Judges a function on the kernels against the same function in fp64, on the same rounded inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import crowdops
 
@@ -19,7 +20,7 @@ class Case:
     function: Callable
     inputs: list  # tensors, or None
     fp32_bar: float = BARS[torch.float32]
-    description: str = ""
+    rounds_inside: bool = False  # a block of layers, which in half precision is held to plain PyTorch's error
 
     @property
     def bar(self):
@@ -30,7 +31,7 @@ class Case:
         """Its inputs moved and cast, and the maps among them seen through `view`."""
         moved = [x if x is None else x.to(device, dtype) for x in self.inputs]
         inputs = [VIEWS[view](x) if view and x is not None and x.dim() == 4 else x for x in moved]
-        return Case(self.function, inputs, self.fp32_bar, self.description)
+        return replace(self, inputs=inputs)
 
 
 def _misaligned(x):
@@ -71,9 +72,7 @@ def as_tuple(results):
 
 def evaluate(function, inputs, needs=None):
     """The results, and then the gradients of the inputs in `needs` (all by default) for a fixed upstream gradient."""
-    leaves = [
-        x if x is None else x.detach().requires_grad_(needs is None or i in needs) for i, x in enumerate(inputs)
-    ]
+    leaves = [x if x is None else x.detach().requires_grad_(needs is None or i in needs) for i, x in enumerate(inputs)]
     results = as_tuple(function(*leaves))
     wanted = [x for x in leaves if x is not None and x.requires_grad]
     outputs = [y for y in results if y.requires_grad]
@@ -86,20 +85,32 @@ def evaluate(function, inputs, needs=None):
     return [*results, *torch.autograd.grad(outputs, wanted, upstream)]
 
 
-def exact(case, needs=None):
+def exact(case):
     with crowdops.use_reference():
-        return evaluate(case.function, [x if x is None else x.double() for x in case.inputs], needs)
+        return evaluate(case.function, [x if x is None else x.double() for x in case.inputs])
 
 
-def errors(case, needs=None):
-    found, expected = evaluate(case.function, case.inputs, needs), exact(case, needs)
+def joined(case, values):
+    """For a block, all parameters' gradients as one: a norm makes some of them zero but for rounding."""
+    parameters = len(case.inputs) - 1
+    if not case.rounds_inside or len(values) <= parameters:
+        return values
+    return [*values[:-parameters], torch.cat([x.flatten() for x in values[-parameters:]])]
+
+
+def errors(case, found, expected):
     assert [x.shape for x in found] == [x.shape for x in expected]
-    return [error(*pair) for pair in zip(found, expected, strict=True)]
+    return [error(*pair) for pair in zip(joined(case, found), joined(case, expected), strict=True)]
 
 
-def assert_agrees(case, needs=None):
-    found = errors(case, needs)
-    assert max(found) <= case.bar, f"{case.description}: {[f'{e:.1e}' for e in found]}"
+def assert_agrees(case):
+    expected = exact(case)
+    found = errors(case, evaluate(case.function, case.inputs), expected)
+    bars = [case.bar] * len(found)
+    if case.rounds_inside and case.inputs[0].dtype != torch.float32:
+        with crowdops.use_reference():
+            bars = [max(case.bar, 1.5 * e) for e in errors(case, evaluate(case.function, case.inputs), expected)]
+    assert all(e <= bar for e, bar in zip(found, bars, strict=True)), (found, bars)
 
 
 def assert_same_bits(first, second):
@@ -107,8 +118,28 @@ def assert_same_bits(first, second):
         torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
-def kernel_calls(function):
-    """The names of the crowdops operators that `function()` runs."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+def record_calls(function):
+    """The crowdops operators that `function()` runs, each with its arguments."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            if operator.namespace == "crowdops":
+                calls.append((operator, arguments))
+            return operator(*arguments, **keywords or {})
+
+    with Recorder():
         function()
-    return [event.name.split("::")[1] for event in profile.events() if event.name.startswith("crowdops::")]
+    return calls
+
+
+def kernel_calls(function):
+    return [operator.name().split("::")[1] for operator, _ in record_calls(function)]
+
+
+def allocations(function):
+    """The sizes in bytes of all that `function()` allocates, inside the bindings too."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function()
+    events = profile.profiler.kineto_results.events()
+    return [event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() > 0]
