@@ -51,7 +51,7 @@ class Plan:
         """The plan for a model that is passed on, and so should not tell where its maker keeps files."""
 
         def name(source: str | None) -> str | None:
-            return Path(source).name if source and Path(source).exists() else source
+            return Path(source).name if source and (Path(source).is_absolute() or Path(source).exists()) else source
 
         data = [Path(path).name for path in self.data]
         return asdict(self) | {"data": data, "pretrained": name(self.pretrained), "init": name(self.init)}

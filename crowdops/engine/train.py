@@ -55,6 +55,8 @@ def train(plan: Plan, folder: Path, device: str | None = None, workers: int | No
         if world.leads:
             require_new(folder)
         plan = replace(plan, data=[str(Path(path).absolute()) for path in plan.data])
+        if plan.init:  # Weights that grew around fixed statistics would be undone by a batch's own.
+            plan = replace(plan, recipe=replace(plan.recipe, settle=1.0))
         torch.manual_seed(plan.seed)
         model = _build_model(plan).to(world.device)
         run = _Run(plan, folder, model, world, workers)

@@ -156,7 +156,7 @@ def test_training_needs_no_test_split_and_tells_no_paths(dataset, tmp_path):
     assert str(tmp_path).encode() not in (tmp_path / "run/model.safetensors").read_bytes()
 
 
-def test_fine_tuning_keeps_frozen_layers_and_settings(dataset, tmp_path):
+def test_fine_tuning_keeps_frozen_layers_statistics_and_settings(dataset, tmp_path):
     start = tiny.model()
     start.settings = replace(start.settings, scale=0.75)
     save(start, tmp_path / "start.safetensors")
@@ -164,6 +164,7 @@ def test_fine_tuning_keeps_frozen_layers_and_settings(dataset, tmp_path):
     tuned = train(replace(plan, recipe=replace(plan.recipe, freeze=2)), tmp_path / "run", "cpu").model
     assert tuned.settings == start.settings
     torch.testing.assert_close(tuned.trunk[:2].state_dict(), start.trunk[:2].state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(dict(tuned.named_buffers()), dict(start.named_buffers()), rtol=0, atol=0)
     assert not torch.equal(tuned.trunk[2].conv.weight, start.trunk[2].conv.weight)
 
 
