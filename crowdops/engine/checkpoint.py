@@ -110,13 +110,15 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
 
 def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> DensityModel:
     architecture, arguments = ARCHITECTURES[description["architecture"]], description["arguments"]
-    with torch.device("meta"):  # Check first: damaged arguments could ask for any amount of memory.
-        expected = architecture(**arguments).state_dict()
+    # Every trunk has over a million weights times its width squared. A damaged width could ask for any memory.
+    if 1e6 * arguments["width"] ** 2 > sum(tensor.numel() for tensor in tensors.values()):
+        raise ValueError(f"the width {arguments['width']} does not fit its tensors")
+    with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
+        model = architecture(**arguments)
+    expected = model.state_dict()
     for name in sorted(expected.keys() | tensors.keys()):
         if name not in expected or name not in tensors or expected[name].shape != tensors[name].shape:
             raise ValueError(f"the tensor {name} does not fit the model that it describes")
-    with torch.random.fork_rng(devices=[]):  # Loading leaves the caller's random numbers alone.
-        model = architecture(**arguments)
     model.load_state_dict(tensors)
     settings = description["settings"]
     model.settings = CountSettings(**settings | {"mean": tuple(settings["mean"]), "std": tuple(settings["std"])})

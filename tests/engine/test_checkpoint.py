@@ -23,10 +23,10 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def rewrite(path, tensors=(), **fields):
+def rewrite(path, **fields):
     with safe_open(path, "pt") as file:
         description = json.loads(file.metadata()["crowdops"]) | fields
-    state = {name: value.clone() for name, value in load_file(path).items()} | dict(tensors)
+    state = {name: value.clone() for name, value in load_file(path).items()}
     save_file(state, path, {"crowdops": json.dumps(description)})
 
 
@@ -55,7 +55,8 @@ def test_a_checkpoint_repeats_its_model(tmp_path, architecture, arguments):
         (lambda path: torch.save({"a": torch.ones(1)}, path), "not a valid crowdops checkpoint"),
         (lambda path: save_file({"a": torch.ones(1)}, path), "describes no model"),
         (lambda path: rewrite(path, format_version=2), "format version 2.*upgrade"),
-        (lambda path: rewrite(path, arguments={"width": 1000}), "does not fit"),
+        (lambda path: rewrite(path, arguments={"width": 1000}), "width 1000 does not fit"),
+        (lambda path: rewrite(path, architecture="csrnet", arguments={"width": tiny.WIDTH}), "tensor .* does not fit"),
         (lambda path: rewrite(path, settings={}), "'mean' is missing"),
     ],
 )
