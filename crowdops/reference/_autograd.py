@@ -13,6 +13,10 @@ def transforms_active() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def needs_plain_ops() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or transforms_active()
+
+
 def differentiate(
     function: Callable[..., Any], inputs: Sequence[Tensor | None], needs: Sequence[bool], grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ._autograd import differentiate, transforms_active
+from ._autograd import differentiate, needs_plain_ops
 from ._tensors import like, no_autocast, widen
 
 Pair = tuple[int, int]
@@ -44,7 +44,7 @@ def deform_conv2d(
         narrows = weight.size(1) == channels > out_channels and pixel.size(2) == 1 and tuple(stride) == (1, 1)
         convolve = _project_then_sample if narrows else _sample_then_project
         step = taps
-        if not _needs_plain_ops():
+        if not needs_plain_ops():
             step = max(1, WORKSPACE // max(1, pixel.size(0) * (out_channels if narrows else channels)))
         if step >= taps:
             y = convolve(rows, filters, pixel, share)
@@ -107,13 +107,9 @@ def _sample_then_project(rows: Tensor, filters: Tensor, pixel: Tensor, share: Te
     return (columns @ filters.transpose(1, 2)).transpose(0, 1).flatten(1)
 
 
-def _needs_plain_ops() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or transforms_active()
-
-
 def _gather(table: Tensor, index: Tensor, share: Tensor) -> Tensor:
     """`out[i] = Σ_j share[i, j] · table[index[i, j]]`."""
-    if _needs_plain_ops() or index.size(0) == 0 or table.device.type not in ("cpu", "cuda"):
+    if needs_plain_ops() or index.size(0) == 0 or table.device.type not in ("cpu", "cuda"):
         return _gather_by_indexing(table, index, share)
     return _GatherByBag.apply(table, index, share)
 

@@ -1,9 +1,12 @@
 """SSIM (Wang, Bovik, Sheikh and Simoncelli, 2004), and MGANet's counting loss, which contains it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._autograd import needs_plain_ops
 from ._tensors import no_autocast, widen
 
 
@@ -43,6 +46,8 @@ def _dissimilarity(x: Tensor, y: Tensor, data_range: float, window_size: int, si
     pad = radius if padding == "same" else 0
 
     def blur(image: Tensor) -> Tensor:
+        if image.is_cpu and not needs_plain_ops():
+            return _BlurByShifts.apply(image, window, pad)
         planes = F.conv2d(image.flatten(0, 1).unsqueeze(1), window.view(1, 1, 1, -1), padding=(0, pad))
         planes = F.conv2d(planes, window.view(1, 1, -1, 1), padding=(pad, 0))
         return planes.view(*image.shape[:2], *planes.shape[2:])
@@ -52,3 +57,24 @@ def _dissimilarity(x: Tensor, y: Tensor, data_range: float, window_size: int, si
     luminance = 2 * mean_d2 / (mean_s2 + mean_d2 + 2 * (0.01 * data_range) ** 2)
     structure = 2 * var_d / (var_s + var_d + 2 * (0.03 * data_range) ** 2)
     return luminance + structure - luminance * structure
+
+
+class _BlurByShifts(torch.autograd.Function):
+    """A CPU has no fast convolution in fp64, so this adds shifted images. Its adjoint is the same blur."""
+
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, window: Tensor, pad: int) -> Tensor:
+        ctx.window, ctx.pad = window, pad
+        image = F.pad(image, (pad,) * 4)
+        first, *others = window.unbind()
+        for dim in (2, 3):
+            length = image.size(dim) - len(others)
+            total = image.narrow(dim, 0, length) * first
+            for shift, weight in enumerate(others, 1):
+                total.addcmul_(image.narrow(dim, shift, length), weight)
+            image = total
+        return image
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _BlurByShifts.apply(grad, ctx.window, len(ctx.window) - 1 - ctx.pad), None, None

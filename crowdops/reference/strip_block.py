@@ -21,10 +21,10 @@ def strip_block(x: Tensor, layers: Sequence[Callable[[Tensor], Tensor]], pool_si
         return F.interpolate(small, x.shape[2:], mode="bilinear", align_corners=True)
 
     a = to_a(x).relu()
-    a = (local(a) + up(fine(_average(a, pool_size[0]))) + up(coarse(_average(a, pool_size[1])))).relu()
+    a = (local(a) + up(fine(_average(a, pool_size[0]))) + up(coarse(_average(a, pool_size[1])))).relu_()
     rows, columns = strip_pool(to_b(x).relu())
-    b = (across(columns) + down(rows)).relu()  # upsampling a strip only repeats it
-    y = (x + merge(torch.cat([from_a(a).relu(), from_b(b).relu()], 1))).relu()
+    b = (across(columns) + down(rows)).relu_()  # upsampling a strip only repeats it
+    y = (x + merge(torch.cat([from_a(a).relu(), from_b(b).relu()], 1))).relu_()
     return like(y, x)
 
 
