@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import models, nn
 from ._version import __version__
+from .nn.convert import convert
 from .ops import (
     adaptive_sigma,
     counting_loss,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "__version__",
     "adaptive_sigma",
+    "convert",
     "counting_loss",
     "deform_conv2d",
     "density_map",
