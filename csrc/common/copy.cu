@@ -15,15 +15,18 @@ __global__ void __launch_bounds__(kThreads) copy_filters_kernel(const __grid_con
   constexpr int kBatch = 9;
   for (int first = 0; first < c.taps; first += kBatch) {
     Floats<kBatch> sums = {};
-    for (int term = 0; term < c.terms; ++term) {
-      sums.add(1.f, make_floats<kBatch>([&](int i) {
-                 return get(c.from.array, from + term * c.term + min(first + i, c.taps - 1) * c.from.tap);
-               }));
-    }
+    with_elements(c.from.array, [&](const auto* elements) {
+      for (int term = 0; term < c.terms; ++term) {
+        const auto* row = elements + (from + term * c.term + first * c.from.tap);
+        sums.add(1.f, make_floats<kBatch>([&](int i) { return first + i < c.taps ? get(row, i * c.from.tap) : 0.f; }));
+      }
+    });
+    with_elements(c.to.array, [&](auto* elements) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i < c.taps) put(c.to.array, to + (first + i) * c.to.tap, sums[i]);
-    }
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i < c.taps) put(elements, to + (first + i) * c.to.tap, sums[i]);
+      }
+    });
   }
 }
 

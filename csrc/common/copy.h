@@ -1,7 +1,7 @@
 // Copies that change the order of elements.
 #pragma once
 
-#include "common/types.h"
+#include "common/divisor.h"
 
 namespace crowdops {
 
@@ -13,7 +13,9 @@ struct Filters {
 
 // to = the sum of `terms` arrays like `from`, which lie `term` apart. With no terms it writes zeros.
 struct FilterCopy {
-  int outputs, inputs, taps;
+  int outputs;
+  Divisor inputs;
+  int taps;
   Filters from, to;
   int terms = 1;
   int64_t term = 0;

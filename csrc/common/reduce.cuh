@@ -39,15 +39,21 @@ __device__ __forceinline__ Floats<N> block_sum(Floats<N> values) {
   return values;
 }
 
-// The block's sums of N rows of `count` values, which lie `pitch` apart.
+// One thread's share, of `threads`, in the sums of N rows of `count` values, which lie `pitch` apart.
+template <int N>
+__device__ __forceinline__ Floats<N> sum_rows(const float* rows, int64_t pitch, int64_t count, int thread,
+                                              int threads) {
+  Floats<N> sums = {};
+  pipeline<4, int64_t>(
+      thread, count, threads,
+      [&](int64_t at) { return make_floats<N>([&](int row) { return get(rows, row * pitch + at); }); },
+      [&](int64_t, const Floats<N>& values) { sums.add(1.f, values); });
+  return sums;
+}
+
 template <int N>
 __device__ __forceinline__ Floats<N> block_sum_rows(const float* rows, int64_t pitch, int64_t count) {
-  Floats<N> sums = {};
-#pragma unroll 4
-  for (int64_t at = threadIdx.x; at < count; at += blockDim.x) {
-    sums.add(1.f, make_floats<N>([&](int row) { return get(rows, row * pitch + at); }));
-  }
-  return block_sum(sums);
+  return block_sum(sum_rows<N>(rows, pitch, count, threadIdx.x, blockDim.x));
 }
 
 // A block size that gives each thread of `block_sum_rows` a few values.

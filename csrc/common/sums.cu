@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads) channel_sums_kernel(const __grid_con
   sweep.reduce(sums, p.partial);
 }
 
-__global__ void sum_parts_kernel(const SumParts p) {
+__global__ void __launch_bounds__(kMostThreads) sum_parts_kernel(const SumParts p) {
   const float sum = block_sum_rows<1>(p.partial + blockIdx.x * p.parts, 0, p.parts)[0];
   if (threadIdx.x == 0) put(p.out, blockIdx.x, p.offset + p.scale * sum);
 }

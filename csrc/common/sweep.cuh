@@ -9,8 +9,20 @@
 
 namespace crowdops {
 
+constexpr int kTileChannels = 64;  // at most 8 slots of 8 channels, or 32 of one
+
 struct SweepSums {
-  float of[kThreads / kWarp][64];  // a tile has at most 8 slots of 8 channels, or 32 of one
+  float of[kThreads / kWarp][kTileChannels];
+};
+
+template <int N>
+struct alignas(16) SweepCoefficients {
+  float of[N][kTileChannels];
+};
+
+template <int V, int N>
+struct Coefficients {
+  Floats<V> of[N];
 };
 
 template <class A>
@@ -27,7 +39,7 @@ struct Sweep {
   // A second pass runs `reversed`, to start on what the first left in the L2 cache.
   __device__ __forceinline__ explicit Sweep(const Tiling& t, bool reversed = false) : tiling(t) {
     const unsigned block = reversed ? unsigned(t.blocks()) - 1 - blockIdx.x : blockIdx.x;
-    const int slot = A::Last ? threadIdx.x & (t.slots - 1) : threadIdx.x / kWarp;
+    const int slot = A::Last ? threadIdx.x % t.slots : threadIdx.x / kWarp;
     const int lane = A::Last ? threadIdx.x / t.slots : threadIdx.x % kWarp * V;
     part = block / t.tiles;
     image = part / t.splits;
@@ -41,12 +53,28 @@ struct Sweep {
     step = A::Last ? kThreads / t.slots : kWarp * V;
   }
 
-  // f(channel) for each element of this thread's vectors.
-  template <class F>
-  __device__ __forceinline__ Values per_channel(F f) const {
-    if constexpr (A::Last) return make_floats<V>([&](int i) { return f(channel + i); });
-    const float value = f(channel);
-    return make_floats<V>([&](int) { return value; });
+  // The N coefficients f(channel), for each element of this thread's vectors. One thread works out those of a
+  // channel for the whole block, so every thread must call it, and a kernel only once.
+  template <int N, class F>
+  __device__ __forceinline__ Coefficients<V, N> per_channel(F f) const {
+    Coefficients<V, N> result;
+    if constexpr (A::Last) {
+      auto& tile = shared<SweepCoefficients<N>>();
+      if (threadIdx.x < tiling.slots * V) {
+        const Floats<N> own = f(min(tile_channel + int(threadIdx.x), tiling.channels - 1));
+#pragma unroll
+        for (int k = 0; k < N; ++k) tile.of[k][threadIdx.x] = own[k];
+      }
+      __syncthreads();
+      const int first = threadIdx.x % tiling.slots * V;
+#pragma unroll
+      for (int k = 0; k < N; ++k) result.of[k] = make_floats<V>([&](int i) { return tile.of[k][first + i]; });
+    } else {
+      const Floats<N> own = f(channel);
+#pragma unroll
+      for (int k = 0; k < N; ++k) result.of[k] = make_floats<V>([&](int) { return own[k]; });
+    }
+    return result;
   }
 
   // f(pixel) for each element of the vector at `pixel`.
@@ -75,20 +103,10 @@ struct Sweep {
     crowdops::store(address(map, pixel), values);
   }
 
-  // use(pixel, fetch(pixel)) for this thread's pixels, with `Batch` fetches in flight.
+  // A `pipeline` over this thread's pixels.
   template <int Batch = 4, class Fetch, class Use>
   __device__ __forceinline__ void each(Fetch fetch, Use use) const {
-    for (int pixel = first; pixel < end; pixel += Batch * step) {
-      decltype(fetch(pixel)) fetched[Batch] = {};
-#pragma unroll
-      for (int i = 0; i < Batch; ++i) {
-        if (pixel + i * step < end) fetched[i] = fetch(pixel + i * step);
-      }
-#pragma unroll
-      for (int i = 0; i < Batch; ++i) {
-        if (pixel + i * step < end) use(pixel + i * step, fetched[i]);
-      }
-    }
+    pipeline<Batch>(first, end, step, fetch, use);
   }
 
   // Writes the block's sums to partial[row][channel][part]. Every thread of the block must call it.
@@ -115,12 +133,6 @@ struct Sweep {
       if (lane == 0 && active) write(channel, sum);
     }
   }
-};
-
-// What a sweep fetches for one pixel.
-template <class A, int N>
-struct Packs {
-  Pack<typename A::T, A::V> of[N];
 };
 
 template <class F>

@@ -154,7 +154,9 @@ MaybeTensor Call::gradient(const MaybeTensor& tensor, int64_t needs, int index) 
   return empty(tensor->sizes(), dtype_of(*tensor), is_channels_last(*tensor));
 }
 
-Tensor Call::dense(const Tensor& tensor, bool last) const { return is_dense(tensor, last) ? tensor : copy(tensor, last); }
+Tensor Call::dense(const Tensor& tensor, bool last) const {
+  return is_dense(tensor, last) ? tensor : copy(tensor, last);
+}
 
 Tensor Call::copy(const Tensor& tensor, bool last) const {
   const Tensor copy = empty(tensor.sizes(), dtype_of(tensor), last);

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "common/types.h"
+#include "common/divisor.h"
 
 namespace crowdops {
 
@@ -14,7 +14,8 @@ constexpr int kPixelVector = 4;
 // The cut depends on the shape alone, so sums are taken in the same order on every GPU.
 struct Tiling {
   int images, channels, pixels;
-  int slots, tiles, splits, span;
+  Divisor slots, tiles, splits;
+  int span;
 
   // Partial sums that a sweep leaves for each channel, ordered by image.
   CROWDOPS_HOST_DEVICE int parts() const { return images * splits; }

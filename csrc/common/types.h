@@ -19,6 +19,7 @@ using Stream = CUstream_st*;
 
 constexpr int kWarp = 32;
 constexpr int kThreads = 256;  // of a block, unless its kernel says otherwise
+constexpr int kMostThreads = 1024;
 
 enum class DType : int { Float32, Float16, BFloat16 };
 

@@ -8,7 +8,9 @@
 namespace crowdops {
 
 template <int N>
-struct alignas(N == 2 ? 8 : N % 4 == 0 ? 16 : 4) Floats {
+struct alignas(N == 2       ? 8
+               : N % 4 == 0 ? 16
+                            : 4) Floats {
   float value[N];
 
   __device__ __forceinline__ float& operator[](int i) { return value[i]; }
@@ -38,8 +40,9 @@ __device__ __forceinline__ Floats<N> make_floats(F f) {
 }
 
 template <int Bytes>
-using Word = std::conditional_t<
-    Bytes == 16, uint4, std::conditional_t<Bytes == 8, uint2, std::conditional_t<Bytes == 4, uint32_t, uint16_t>>>;
+using Word =
+    std::conditional_t<Bytes == 16, uint4,
+                       std::conditional_t<Bytes == 8, uint2, std::conditional_t<Bytes == 4, uint32_t, uint16_t>>>;
 
 // V elements as they lie in memory, so that a load in flight holds few registers.
 template <class T, int V>
@@ -96,23 +99,35 @@ __device__ __forceinline__ void put(T* data, int64_t index, float value) {
   store(data + index, Floats<1>{value});
 }
 
-__device__ __forceinline__ float get(Any array, int64_t index) {
-  if (array.dtype == DType::Float32) return get(static_cast<const float*>(array.data), index);
-  const uint32_t bits = read_global<uint16_t>(static_cast<const uint16_t*>(array.data) + index);
-  return array.dtype == DType::Float16 ? unpack_pair<Half>(bits).x : unpack_pair<BFloat16>(bits).x;
-}
+// An element of an `Any` as it was loaded: several can be in flight before the first is looked at.
+struct Pending {
+  uint32_t bits;
+  DType dtype;
 
-// `absent` stands for every element of a null array.
-__device__ __forceinline__ float get(Any array, int64_t index, float absent) {
-  return array.data ? get(array, index) : absent;
+  __device__ __forceinline__ Pending(Any array, int64_t index) : bits(0), dtype(array.dtype) {
+    if (array.data && dtype == DType::Float32) bits = read_global<uint32_t>(static_cast<uint32_t*>(array.data) + index);
+    if (array.data && dtype != DType::Float32) bits = read_global<uint16_t>(static_cast<uint16_t*>(array.data) + index);
+  }
+
+  __device__ __forceinline__ float value() const {
+    if (dtype == DType::Float32) return Pack<float, 1>{bits}.floats()[0];
+    return dtype == DType::Float16 ? unpack_pair<Half>(bits).x : unpack_pair<BFloat16>(bits).x;
+  }
+};
+
+// Zero for a null array.
+__device__ __forceinline__ float get(Any array, int64_t index) { return Pending(array, index).value(); }
+
+// Calls f with the array as a typed pointer: one branch for many accesses, which can then be in flight together.
+template <class F>
+__device__ __forceinline__ void with_elements(Any array, F f) {
+  if (array.dtype == DType::Float32) return f(static_cast<float*>(array.data));
+  array.dtype == DType::Float16 ? f(static_cast<Half*>(array.data)) : f(static_cast<BFloat16*>(array.data));
 }
 
 // Does nothing to a null array: a gradient that nobody asked for.
 __device__ __forceinline__ void put(Any array, int64_t index, float value) {
-  if (!array.data) return;
-  if (array.dtype == DType::Float32) return put(static_cast<float*>(array.data), index, value);
-  if (array.dtype == DType::Float16) return put(static_cast<Half*>(array.data), index, value);
-  put(static_cast<BFloat16*>(array.data), index, value);
+  if (array.data) with_elements(array, [&](auto* elements) { put(elements, index, value); });
 }
 
 // A 16-byte struct in one access.
@@ -123,6 +138,24 @@ __device__ __forceinline__ Record load_record(const Record* address) {
   Record record;
   memcpy(&record, &bits, sizeof record);
   return record;
+}
+
+// use(i, fetch(i)) for i = first, first + step, ... below `end`, with `Batch` fetches in flight. The compiler does not
+// overlap the loads of a loop by itself; for this to, `fetch` must only load, and leave all arithmetic to `use`.
+template <int Batch, class Index, class Fetch, class Use>
+__device__ __forceinline__ void pipeline(Index first, Index end, int step, Fetch fetch, Use use) {
+#pragma unroll 1
+  for (Index at = first; at < end; at += Batch * step) {
+    decltype(fetch(at)) fetched[Batch];
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) {
+      if (at + i * step < end) fetched[i] = fetch(at + i * step);
+    }
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) {
+      if (at + i * step < end) use(at + i * step, fetched[i]);
+    }
+  }
 }
 
 // Both keep a NaN, as PyTorch does.
@@ -145,6 +178,12 @@ struct Access {
   using T = Element;
   static constexpr int V = Vector;
   static constexpr bool Last = ChannelsLast;
+};
+
+// Several vectors, as a `pipeline` fetches them.
+template <class A, int N>
+struct Packs {
+  Pack<typename A::T, A::V> of[N];
 };
 
 template <class F>

@@ -40,7 +40,7 @@ struct Convolution {
   // A result in the layout of the caller's input.
   MaybeTensor as_input(const MaybeTensor& maps) const { return maps ? call.dense(*maps, format.last) : maps; }
 
-  int64_t first_sample(Range batch) const { return int64_t(batch.first) * geometry.out_pixels() * geometry.samples(); }
+  int64_t first_sample(Range batch) const { return int64_t(batch.first) * geometry.out_pixels * geometry.samples; }
 };
 
 // What a backward pass is to make; whatever is absent is not computed.
@@ -54,8 +54,8 @@ struct Gradients {
 };
 
 // Checks `grad`, makes the bias's gradient from it, and sets aside room for the input's.
-Gradients begin_backward(const Convolution& convolution, const Tensor& grad, bool need_x, const MaybeTensor& grad_weight,
-                         const MaybeTensor& grad_bias);
+Gradients begin_backward(const Convolution& convolution, const Tensor& grad, bool need_x,
+                         const MaybeTensor& grad_weight, const MaybeTensor& grad_bias);
 
 // Adds up the slopes over the pieces of a plan.
 class SlopeSums {
@@ -74,7 +74,7 @@ class SlopeSums {
 
 // A second convolution of the same input, whose outputs ride along in front of each tap's channels of Z.
 struct Rider {
-  static constexpr int kColumns = 24;  // whole vectors; those beyond its outputs are zero
+  int columns;  // whole vectors; those beyond its outputs are zero
   Tensor weight;
   MaybeTensor grad_weight;
   // Forward: reads its columns of Z, before the gather. Backward: writes their gradient, after the last slopes.

@@ -20,10 +20,10 @@ Planes planes_of(Call& call, const MaybeTensor& maps) {
 }
 
 void locate_samples(Convolution& c, const Tensor& offset, const MaybeTensor& mask, bool pulling) {
-  const int samples = shape_of(offset, "offset").channels / 2, groups = samples / c.geometry.taps();
+  const int samples = shape_of(offset, "offset").channels / 2, groups = samples / c.geometry.taps;
   require(groups > 0 && c.in.channels % groups == 0, "offset", "have offset groups that divide the input's channels");
-  c.geometry.offset_groups = groups;
-  c.call.expect_maps(offset, "offset", Shape{c.out.images, 2 * c.geometry.samples(), c.out.height, c.out.width});
+  c.geometry = Geometry(c.geometry.y, c.geometry.x, groups);
+  c.call.expect_maps(offset, "offset", Shape{c.out.images, 2 * c.geometry.samples, c.out.height, c.out.width});
   if (mask) c.call.expect_maps(*mask, "mask", Shape{c.out.images, samples, c.out.height, c.out.width});
   c.make_tables(pulling);
   locate({c.geometry, c.in.images, planes_of(c.call, offset), planes_of(c.call, mask), c.tables}, c.call.stream());

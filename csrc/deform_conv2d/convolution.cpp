@@ -31,13 +31,14 @@ Convolution::Convolution(Call& call, const Tensor& input, const Tensor& filters,
   require(workspace >= 0, "workspace", "not be negative");
   require(in.channels % w.channels == 0 && w.images % (in.channels / w.channels) == 0, "weight",
           "split the input's and the output's channels into equally many groups");
-  require(w.pixels() <= 65535 && int64_t(w.pixels()) * std::max(in.channels, w.images) <= kMostPixels, "weight",
-          "have at most 65535 taps, and at most 2^30 taps × channels");
+  require(w.pixels() <= 65535 && int64_t(w.pixels()) * std::max(in.channels, w.images) <= kLongest * 4, "weight",
+          "have at most 65535 taps, and at most 2^26 taps × channels");
   require(int64_t(in.height + 1) * (in.width + 1) < kMostCells, "input", "have fewer than 2^28 pixels an image");
-  geometry = {axis_of(in.height, w.height, stride[0], padding[0], dilation[0]),
-              axis_of(in.width, w.width, stride[1], padding[1], dilation[1]), 1};
-  out = {in.images, w.images, geometry.y.out_size, geometry.x.out_size};
+  const Axis down = axis_of(in.height, w.height, stride[0], padding[0], dilation[0]);
+  const Axis across = axis_of(in.width, w.width, stride[1], padding[1], dilation[1]);
+  out = {in.images, w.images, down.out_size, across.out_size};
   require(int64_t(out.height) * out.width <= kMostPixels / out.images, "the output", "have at most 2^30 pixels");
+  geometry = Geometry(down, across);
   groups = in.channels / w.channels;
   bias = call.parameter(bias_values, "bias", out.channels);
   x = call.dense(input, true), weight = call.dense(filters);
@@ -48,7 +49,7 @@ void Convolution::make_tables(bool pulling) {
   tables.samples = call.scratch<Sample>(samples);
   if (!pulling) return;
   tables.links = call.scratch<Link>(samples);
-  tables.heads = call.scratch<int>(int64_t(in.images) * geometry.cells() * geometry.samples());
+  tables.heads = call.scratch<int>(int64_t(in.images) * geometry.cells * geometry.samples);
 }
 
 Pass Convolution::pass(Range batch, Range piece, int channels) const {
@@ -57,7 +58,7 @@ Pass Convolution::pass(Range batch, Range piece, int channels) const {
   p.tables.samples = tables.samples + first_sample(batch);
   if (tables.links) {
     p.tables.links = tables.links + first_sample(batch);
-    p.tables.heads = tables.heads + int64_t(batch.first) * geometry.cells() * geometry.samples();
+    p.tables.heads = tables.heads + int64_t(batch.first) * geometry.cells * geometry.samples;
   }
   return p;
 }

@@ -12,7 +12,8 @@ namespace crowdops {
 constexpr int64_t kMostCells = int64_t(1) << 28;
 
 struct Axis {
-  int size, out_size, kernel, stride, padding, dilation;
+  Divisor size, out_size, kernel, stride;
+  int padding, dilation;
 
   // Where tap `tap` of output `out` lies before it is moved.
   CROWDOPS_HOST_DEVICE int position(int out, int tap) const { return out * stride - padding + tap * dilation; }
@@ -21,12 +22,20 @@ struct Axis {
 struct Geometry {
   Axis y, x;
   int offset_groups;
+  Divisor taps, samples;  // of one output pixel
+  Divisor in_pixels, out_pixels;
+  Divisor cells;  // that touch the image
 
-  CROWDOPS_HOST_DEVICE int taps() const { return y.kernel * x.kernel; }
-  CROWDOPS_HOST_DEVICE int samples() const { return offset_groups * taps(); }  // of one output pixel
-  CROWDOPS_HOST_DEVICE int in_pixels() const { return y.size * x.size; }
-  CROWDOPS_HOST_DEVICE int out_pixels() const { return y.out_size * x.out_size; }
-  CROWDOPS_HOST_DEVICE int cells() const { return (y.size + 1) * (x.size + 1); }  // that touch the image
+  Geometry() = default;
+  Geometry(Axis y, Axis x, int offset_groups = 1)
+      : y(y),
+        x(x),
+        offset_groups(offset_groups),
+        taps(y.kernel * x.kernel),
+        samples(offset_groups * taps),
+        in_pixels(y.size * x.size),
+        out_pixels(y.out_size * x.out_size),
+        cells((y.size + 1) * (x.size + 1)) {}
 };
 
 // Where one tap of one output pixel reads. Tables of them are (images, out_pixels, samples).
@@ -73,25 +82,28 @@ struct Rows {
 struct Pass {
   Geometry geometry;
   DType dtype;
-  int images, first_channel, channels, width;
-  int offset_group_channels;
+  int images, first_channel, channels;
+  Divisor width, offset_group_channels;
   Rows in, out;       // of the input's and of the output's pixels
   const void* scale;  // depthwise weights (taps, channels), or null
   Any bias;
   Tables tables;
+  Divisor lanes;  // set by a launcher: the threads of one pixel, or of one sample
 
   bool wide() const {
-    const auto fits = [&](const Rows& r) { return aligned(r.data, dtype, vector_of(dtype), {r.pixel, r.tap, r.group}); };
+    const auto fits = [&](const Rows& r) {
+      return aligned(r.data, dtype, vector_of(dtype), {r.pixel, r.tap, r.group});
+    };
     return fits(in) && fits(out) &&
            aligned(scale, dtype, vector_of(dtype), {first_channel, channels, width, offset_group_channels});
   }
 };
 
 // out = S · in
-void gather(const Pass& pass, Stream stream);
+void gather(Pass pass, Stream stream);
 
 // in = Sᵀ · out
-void pull(const Pass& pass, Stream stream);
+void pull(Pass pass, Stream stream);
 
 struct alignas(16) Slope {
   float dy, dx, mask, unused;
@@ -104,7 +116,7 @@ struct Slopes {
   Slope* after;         // or null, to write the gradients themselves
   Planes grad_offset, grad_mask;
 };
-void slopes(const Slopes& params, Stream stream);
+void slopes(Slopes params, Stream stream);
 
 // partial[tap][channel][part] = Σ pass.out · (S_tap · pass.in): the gradient of depthwise weights.
 struct DepthwiseSums {

@@ -10,12 +10,12 @@ Filters by_tap(const Convolution& c, Any array) { return {array, 1, 0, c.in.chan
 
 void copy(const Convolution& c, Filters from, Filters to) {
   FilterCopies copies;
-  copies.add({c.in.channels, 1, c.geometry.taps(), from, to});
+  copies.add({c.in.channels, 1, c.geometry.taps, from, to});
   copy_filters(copies, c.call.stream());
 }
 
 const void* arrange(const Convolution& c) {
-  const Any scale = any(c.call.hold(c.call.empty({c.geometry.taps(), c.in.channels}, c.format.dtype)));
+  const Any scale = any(c.call.hold(c.call.empty({c.geometry.taps, c.in.channels}, c.format.dtype)));
   copy(c, filters_of(c.weight), by_tap(c, scale));
   return scale.data;
 }
@@ -44,7 +44,7 @@ void depthwise_backward(const Convolution& c, const Gradients& gradients) {
   if (gradients.x) pull(whole_pass(c, *gradients.x, gradients.grad, scale), c.call.stream());
   if (!gradients.weight) return;
   const Tiling tiling = Format{c.format.dtype, true, pass.wide()}.tile(c.out);
-  const int64_t weights = int64_t(c.geometry.taps()) * c.in.channels;
+  const int64_t weights = int64_t(c.geometry.taps) * c.in.channels;
   float* partial = c.call.scratch<float>(weights * tiling.parts());
   const Any sums = {c.call.scratch<float>(weights)};
   depthwise_sums({pass, tiling, partial}, c.call.stream());

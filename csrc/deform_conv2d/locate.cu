@@ -10,14 +10,14 @@ namespace {
 __global__ void __launch_bounds__(kThreads) locate_kernel(const __grid_constant__ Locate p) {
   const Geometry& g = p.geometry;
   const int64_t index = thread_index();
-  const int row = index / g.samples(), s = index % g.samples(), n = row / g.out_pixels(), pixel = row % g.out_pixels();
+  const int row = index / g.samples, s = index % g.samples, n = row / g.out_pixels, pixel = row % g.out_pixels;
   if (n >= p.images) return;
-  const float dy = get(p.offset.array, p.offset.at(n, 2 * s, pixel));
-  const float dx = get(p.offset.array, p.offset.at(n, 2 * s + 1, pixel));
-  const auto [sample, cell] = locate_tap(g, pixel, s % g.taps(), dy, dx, get(p.mask.array, p.mask.at(n, s, pixel), 1.f));
+  const Pending dy(p.offset.array, p.offset.at(n, 2 * s, pixel)), dx(p.offset.array, p.offset.at(n, 2 * s + 1, pixel));
+  const float mask = p.mask.array.data ? get(p.mask.array, p.mask.at(n, s, pixel)) : 1.f;
+  const auto [sample, cell] = locate_tap(g, pixel, s % g.taps, dy.value(), dx.value(), mask);
   p.tables.samples[index] = sample;
   if (!p.tables.links || cell < 0) return;
-  const int next = atomicExch(p.tables.heads + (int64_t(n) * g.cells() + cell) * g.samples() + s, pixel);
+  const int next = atomicExch(p.tables.heads + (int64_t(n) * g.cells + cell) * g.samples + s, pixel);
   p.tables.links[index] = {next, sample.fy, sample.fx, sample.mask};
 }
 
@@ -30,6 +30,7 @@ struct List {
   // Returns the new head. A radix sort, linear in the list's length, for when many samples aim at one cell.
   __device__ int sort_long(int head, int pixels) const {
     constexpr int kBits = 4, kBuckets = 1 << kBits;
+#pragma unroll 1
     for (int shift = 0; shift < 32 && (pixels - 1) >> shift; shift += kBits) {
       int first[kBuckets], last[kBuckets];
       for (int b = 0; b < kBuckets; ++b) first[b] = -1;
@@ -49,9 +50,9 @@ struct List {
 
 __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ Locate p) {
   const Geometry& g = p.geometry;
-  const int64_t index = thread_index(), n = index / g.samples() / g.cells();
+  const int64_t index = thread_index(), n = index / g.samples / g.cells;
   if (n >= p.images) return;
-  const List list{p.tables.links + n * g.out_pixels() * g.samples() + index % g.samples(), g.samples()};
+  const List list{p.tables.links + n * g.out_pixels * g.samples + index % g.samples, g.samples};
   int& head = p.tables.heads[index];
 
   // Nearly every list is short enough to sort in registers.
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
   }
   if (int(nodes[1]) < 0) return;
   if (at >= 0) {
-    head = list.sort_long(head, g.out_pixels());
+    head = list.sort_long(head, g.out_pixels);
     return;
   }
   const auto least_from = [&](unsigned bound) {
@@ -85,9 +86,9 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
 
 void locate(const Locate& p, Stream stream) {
   const Geometry& g = p.geometry;
-  const int64_t lists = int64_t(p.images) * g.cells() * g.samples();
+  const int64_t lists = int64_t(p.images) * g.cells * g.samples;
   if (p.tables.links) fill_bytes(p.tables.heads, 0xff, lists * sizeof(int), stream);
-  launch(locate_kernel, blocks_for(int64_t(p.images) * g.out_pixels() * g.samples()), kThreads, stream, p);
+  launch(locate_kernel, blocks_for(int64_t(p.images) * g.out_pixels * g.samples), kThreads, stream, p);
   if (p.tables.links) launch(sort_kernel, blocks_for(lists), kThreads, stream, p);
 }
 

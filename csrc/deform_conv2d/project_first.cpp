@@ -7,7 +7,7 @@ namespace crowdops {
 namespace {
 
 Plan plan_of(const Convolution& c) {
-  const int taps = c.geometry.taps();
+  const int taps = c.geometry.taps;
   const int64_t channel_bytes = int64_t(c.in.pixels()) * taps * size_of(c.format.dtype);
   return Plan(c.in.images, c.out.channels, c.out.channels, taps, channel_bytes, c.workspace);
 }
@@ -24,12 +24,14 @@ struct Piece {
       : c(convolution),
         channels(range),
         rider(range.first == 0 ? any_rider : nullptr),
-        extra(rider ? Rider::kColumns : 0),
+        extra(rider ? rider->columns : 0),
         width(extra + range.count),
-        columns(int64_t(c.geometry.taps()) * width) {}
+        columns(int64_t(c.geometry.taps) * width) {}
 
   Tensor empty_z(Range batch) const { return c.call.empty({batch.count * c.in.pixels() * columns}, c.format.dtype); }
-  Tensor empty_weights(int64_t copies) const { return c.call.empty({copies * columns * c.in.channels}, c.format.dtype); }
+  Tensor empty_weights(int64_t copies) const {
+    return c.call.empty({copies * columns * c.in.channels}, c.format.dtype);
+  }
 
   Matrices input(const Tensor& x, Range batch) const {
     const int64_t pixels = c.in.pixels(), depth = c.in.channels;
@@ -54,7 +56,7 @@ struct Piece {
 
   Tensor arrange() const {
     const Tensor arranged = empty_weights(1);
-    const int inputs = c.in.channels, taps = c.geometry.taps();
+    const int inputs = c.in.channels, taps = c.geometry.taps;
     FilterCopies copies;
     copies.add({channels.count, inputs, taps, filters_of(c.weight, channels.first), filters(arranged, extra)});
     if (rider) {
@@ -70,7 +72,8 @@ struct Piece {
   void restore(const Tensor& arranged, int terms, const MaybeTensor& grad_weight) const {
     FilterCopies copies;
     const auto add = [&](int outputs, int first, Filters to) {
-      copies.add({outputs, c.in.channels, c.geometry.taps(), filters(arranged, first), to, terms, columns * c.in.channels});
+      copies.add(
+          {outputs, c.in.channels, c.geometry.taps, filters(arranged, first), to, terms, columns * c.in.channels});
     };
     if (grad_weight) add(channels.count, extra, filters_of(*grad_weight, channels.first));
     if (rider && rider->grad_weight) add(rider->weight.size(0), 0, filters_of(*rider->grad_weight));

@@ -42,18 +42,23 @@ __device__ __forceinline__ float corner_weight(const Record& sample, int j) {
   return (j / 2 ? sample.fy : 1.f - sample.fy) * sample.mask * (j % 2 ? sample.fx : 1.f - sample.fx);
 }
 
-// One channel of one image's rows.
+// One channel of one image's rows. The strides are in bytes, so that an address is one multiply-add.
 template <class T>
 struct Column {
-  T* data;
+  char* data;
   int pixel, tap;
 
-  __device__ __forceinline__ Column(const Rows& rows, int width, int64_t first_pixel, int channel)
-      : data(static_cast<T*>(rows.data) + first_pixel * rows.pixel + channel / width * rows.group + channel % width),
-        pixel(rows.pixel),
-        tap(rows.tap) {}
+  __device__ __forceinline__ Column(const Rows& rows, int64_t first_pixel, int element)
+      : data(reinterpret_cast<char*>(static_cast<T*>(rows.data) + (first_pixel * rows.pixel + element))),
+        pixel(rows.pixel * int(sizeof(T))),
+        tap(rows.tap * int(sizeof(T))) {}
 
-  __device__ __forceinline__ T* at(int p, int k) const { return data + (int64_t(p) * pixel + k * tap); }
+  __device__ __forceinline__ Column(const Rows& rows, const Divisor& width, int64_t first_pixel, int channel)
+      : Column(rows, first_pixel, channel / width * rows.group + channel % width) {}
+
+  __device__ __forceinline__ T* at(int p, int k) const {
+    return reinterpret_cast<T*>(data + int64_t(k) * tap + int64_t(p) * pixel);
+  }
 };
 
 template <class A>
@@ -81,27 +86,6 @@ struct Corners {
 template <class A>
 __device__ __forceinline__ Floats<A::V> scale_of(const Pass& p, int tap, int channel) {
   return load<A::V>(static_cast<const typename A::T*>(p.scale) + tap * p.channels + channel).floats();
-}
-
-// The thread of `gather` or `pull`: one vector of channels of one of `pixels` pixels an image.
-template <class A>
-struct PixelThread {
-  int image, pixel, channel, first_sample;
-
-  __device__ __forceinline__ PixelThread(const Pass& p, int pixels) {
-    const int vectors = p.channels / A::V, row = thread_index() / vectors;
-    image = row / pixels, pixel = row % pixels;
-    channel = (thread_index() - int64_t(row) * vectors) * A::V;
-    first_sample = (p.first_channel + channel) / p.offset_group_channels * p.geometry.taps();
-  }
-};
-
-// Calls f(access, whether the pass is depthwise).
-template <class F>
-void with_pass(const Pass& pass, F f) {
-  with_access(pass.dtype, pass.wide(), [&](auto access) {
-    with_flag(pass.scale != nullptr, [&](auto depthwise) { f(access, depthwise); });
-  });
 }
 
 }  // namespace crowdops

@@ -7,7 +7,7 @@ namespace crowdops {
 namespace {
 
 Plan plan_of(const Convolution& c) {
-  const int taps = c.geometry.taps();
+  const int taps = c.geometry.taps;
   const int64_t channel_bytes = int64_t(c.out.pixels()) * taps * size_of(c.format.dtype);
   return Plan(c.in.images, c.in.channels, c.in.channels / c.groups, taps, channel_bytes, c.workspace);
 }
@@ -24,7 +24,7 @@ struct Piece {
     width = std::min(range.count, group_channels), groups = range.count / width;
     first_input = range.first % group_channels;
     outputs = c.out.channels / c.groups, first_output = range.first / group_channels * outputs;
-    depth = int64_t(c.geometry.taps()) * width;
+    depth = int64_t(c.geometry.taps) * width;
   }
 
   int64_t pixels(Range batch) const { return int64_t(batch.count) * c.out.pixels(); }
@@ -55,7 +55,7 @@ struct Piece {
   Tensor arrange(FilterCopies copies = {}) const {
     const Tensor arranged = c.call.empty({weight_count()}, c.format.dtype);
     const Filters from = filters_of(c.weight, first_output, first_input);
-    copies.add({int(groups * outputs), width, c.geometry.taps(), from, filters(arranged)});
+    copies.add({int(groups * outputs), width, c.geometry.taps, from, filters(arranged)});
     copy_filters(copies, c.call.stream());
     return arranged;
   }
@@ -64,7 +64,7 @@ struct Piece {
   void restore(const Tensor& arranged, int terms, const Tensor& grad_weight) const {
     const Filters to = filters_of(grad_weight, first_output, first_input);
     FilterCopies copies;
-    copies.add({int(groups * outputs), width, c.geometry.taps(), filters(arranged), to, terms, weight_count()});
+    copies.add({int(groups * outputs), width, c.geometry.taps, filters(arranged), to, terms, weight_count()});
     copy_filters(copies, c.call.stream());
   }
 };
@@ -86,7 +86,8 @@ void sample_first(const Convolution& c, const Tensor& y) {
       if (piece.first_input > 0) {
         multiply_add(out, columns, weights);
       } else if (c.bias.data) {
-        multiply_add(out, {bias, piece.first_output, out.batch, out.rows, out.columns, out.columns, 0}, columns, weights);
+        multiply_add(out, {bias, piece.first_output, out.batch, out.rows, out.columns, out.columns, 0}, columns,
+                     weights);
       } else {
         multiply(out, columns, weights);
       }

@@ -53,7 +53,8 @@ Tensor maps(const Tensor& points, const Tensor& sigma, Sizes counts, int64_t hei
 STABLE_TORCH_LIBRARY_FRAGMENT(crowdops, library) {
   library.def("adaptive_sigma(Tensor points, SymInt[] counts, float low, float high) -> Tensor");
   library.def(
-      "density_map(Tensor points, Tensor sigma, SymInt[] counts, SymInt height, SymInt width, SymInt stride) -> Tensor");
+      "density_map(Tensor points, Tensor sigma, SymInt[] counts, SymInt height, SymInt width, SymInt stride) -> "
+      "Tensor");
 }
 
 CROWDOPS_IMPL(library) {

@@ -33,20 +33,21 @@ __global__ void __launch_bounds__(kThreads) sigma_kernel(const __grid_constant__
   if (head >= end) return;
   const auto own = load<2>(p.crowds.points + 2 * head).floats();
   Nearest nearest;
-#pragma unroll 4
-  for (int64_t other = first + threadIdx.x % kWarp; other < end; other += kWarp) {
-    const auto point = load<2>(p.crowds.points + 2 * other).floats();
-    const float dx = point[0] - own[0], dy = point[1] - own[1], squared = dx * dx + dy * dy;
+  const auto fetch = [&](int other) { return load<2>(p.crowds.points + 2 * int64_t(other)); };
+  pipeline<8, int>(first + threadIdx.x % kWarp, end, kWarp, fetch, [&](int other, const auto& pack) {
+    const float dx = pack.floats()[0] - own[0], dy = pack.floats()[1] - own[1], squared = dx * dx + dy * dy;
     if (other != head && squared < nearest.squared[kNeighbours - 1]) nearest.offer(squared);
-  }
+  });
   for (int bit = 1; bit < kWarp; bit *= 2) {
-    const auto theirs = make_floats<kNeighbours>([&](int i) { return __shfl_xor_sync(kAllLanes, nearest.squared[i], bit); });
+    const auto theirs =
+        make_floats<kNeighbours>([&](int i) { return __shfl_xor_sync(kAllLanes, nearest.squared[i], bit); });
 #pragma unroll
     for (int i = 0; i < kNeighbours; ++i) nearest.offer(theirs[i]);
   }
   if (threadIdx.x % kWarp > 0) return;
   const int found = min(end - first - 1, kNeighbours);
-  const float distance = make_floats<kNeighbours>([&](int i) { return i < found ? sqrtf(nearest.squared[i]) : 0.f; }).sum();
+  const float distance =
+      make_floats<kNeighbours>([&](int i) { return i < found ? sqrtf(nearest.squared[i]) : 0.f; }).sum();
   p.sigma[head] = fminf(fmaxf(found ? kSpread * distance / found : kLoneSigma, p.low), p.high);
 }
 
@@ -73,7 +74,8 @@ __device__ __forceinline__ float share(float centre, float sigma, int64_t low, i
 
 __global__ void __launch_bounds__(kThreads) density_kernel(const __grid_constant__ DensityMap p) {
   auto& gathered = shared<Gathered>();
-  const int rows = ceil_div(p.height, p.stride), columns = ceil_div(p.width, p.stride), across = ceil_div(columns, kTile);
+  const int rows = ceil_div(p.height, p.stride), columns = ceil_div(p.width, p.stride),
+            across = ceil_div(columns, kTile);
   const int left = blockIdx.x % across * kTile, top = blockIdx.x / across * kTile;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const int64_t stride = p.stride, end = p.crowds.first[blockIdx.y + 1];
@@ -110,12 +112,14 @@ __global__ void __launch_bounds__(kThreads) density_kernel(const __grid_constant
       for (int item = warp; item < 2 * batch; item += kThreads / kWarp) {
         const Head& next = gathered.heads[done + item / 2];
         const int axis = item % 2, cell = (axis ? top : left) + lane;
-        const float part = share(next.centre[axis], next.sigma, cell * stride, (cell + 1) * stride, axis ? p.height : p.width);
+        const float part =
+            share(next.centre[axis], next.sigma, cell * stride, (cell + 1) * stride, axis ? p.height : p.width);
         gathered.shares[item / 2][axis][lane] = isnan(next.sigma) ? NAN : part;
       }
       __syncthreads();
       for (int h = 0; h < batch; ++h) {
-        sum.add(gathered.shares[h][0][lane], make_floats<kRows>([&](int i) { return gathered.shares[h][1][warp * kRows + i]; }));
+        sum.add(gathered.shares[h][0][lane],
+                make_floats<kRows>([&](int i) { return gathered.shares[h][1][warp * kRows + i]; }));
       }
       __syncthreads();
     }
@@ -136,7 +140,8 @@ void adaptive_sigma(const AdaptiveSigma& p, Stream stream) {
 }
 
 void density_map(const DensityMap& p, Stream stream) {
-  const int64_t tiles = int64_t(ceil_div(ceil_div(p.height, p.stride), kTile)) * ceil_div(ceil_div(p.width, p.stride), kTile);
+  const int64_t tiles =
+      int64_t(ceil_div(ceil_div(p.height, p.stride), kTile)) * ceil_div(ceil_div(p.width, p.stride), kTile);
   launch(density_kernel, dim3(blocks_for(tiles * kThreads), p.crowds.images), kThreads, stream, p);
 }
 

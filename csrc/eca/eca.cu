@@ -33,9 +33,7 @@ struct ChannelWarp {
       const int step = direction * (j - p.taps / 2), c = channel + step;
       if (c < 0 || c >= p.tiling.channels) continue;
       const float* parts = p.partial + int64_t(c) * p.tiling.parts() + image * p.tiling.splits;
-      float sum = 0.f;
-      for (int split = lane; split < p.tiling.splits; split += kWarp) sum += get(parts, split);
-      total += get(p.weight, j) * term(step, sum);
+      total += get(p.weight, j) * term(step, sum_rows<1>(parts, 0, p.tiling.splits, lane, kWarp)[0]);
     }
     return total;
   }
@@ -52,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) gates_kernel(const __grid_constant__
   sums = warp_sum(sums);
   if (warp.lane > 0) return;
   p.means[warp.index] = sums[0] / p.tiling.pixels;
-  p.gates[warp.index] = sigmoid(sums[1] / p.tiling.pixels + get(p.bias, 0, 0.f));
+  p.gates[warp.index] = sigmoid(sums[1] / p.tiling.pixels + get(p.bias, 0));
 }
 
 __global__ void __launch_bounds__(kThreads) gates_backward_kernel(const __grid_constant__ Eca p) {
@@ -74,14 +72,12 @@ __global__ void __launch_bounds__(kThreads) gates_backward_kernel(const __grid_c
 __device__ void parameter_gradient(const Eca& p, int tap) {
   const int channels = p.tiling.channels, step = tap - p.taps / 2;
   Floats<1> sum = {};
-  for (int64_t at = threadIdx.x; at < int64_t(p.tiling.images) * channels; at += kThreads) {
-    const int neighbour = at % channels + step;
-    if (tap == p.taps) {
-      sum[0] += get(p.grad_logits, at);
-    } else if (neighbour >= 0 && neighbour < channels) {
-      sum[0] += get(p.grad_logits, at) * get(p.means, at + step);
-    }
-  }
+  const auto fetch = [&](int64_t at) {
+    const bool inside = tap < p.taps && unsigned(at % channels + step) < unsigned(channels);
+    return Floats<2>{get(p.grad_logits, at), inside ? get(p.means, at + step) : float(tap == p.taps)};
+  };
+  pipeline<4, int64_t>(threadIdx.x, int64_t(p.tiling.images) * channels, kThreads, fetch,
+                       [&](int64_t, const Floats<2>& pair) { sum[0] += pair[0] * pair[1]; });
   sum = block_sum(sum);
   if (threadIdx.x == 0) tap == p.taps ? put(p.grad_bias, 0, sum[0]) : put(p.grad_weight, tap, sum[0]);
 }
@@ -92,8 +88,9 @@ __global__ void __launch_bounds__(kThreads) scale_kernel(const __grid_constant__
   if (extra >= 0) return parameter_gradient(p, extra);
   const Sweep<A> sweep(p.tiling, true);
   const int64_t row = int64_t(sweep.image) * p.tiling.channels;
-  const auto gate = sweep.per_channel([&](int c) { return get(p.gates, row + c); });
-  const auto shift = sweep.per_channel([&](int c) { return p.grad_means ? get(p.grad_means, row + c) : 0.f; });
+  const auto coefficients = sweep.template per_channel<2>(
+      [&](int c) { return Floats<2>{get(p.gates, row + c), p.grad_means ? get(p.grad_means, row + c) : 0.f}; });
+  const auto &gate = coefficients.of[0], &shift = coefficients.of[1];
   sweep.each([&](int pixel) { return sweep.load(p.in, pixel); },
              [&](int pixel, const auto& pack) {
                const auto in = pack.floats();

@@ -46,10 +46,10 @@ __global__ void __launch_bounds__(kThreads) filters_kernel(const __grid_constant
   const int channels = p.shape.channels, blocks = ceil_div(channels, kColumns), image = blockIdx.x / blocks;
   const int column = threadIdx.x % kColumns, j = blockIdx.x % blocks * kColumns + column;
   float u = 0.f;
-#pragma unroll 4
-  for (int i = threadIdx.x / kColumns; i < (j < channels ? channels : 0); i += kThreads / kColumns) {
-    u += get(p.parameters.weight, i) * get(p.affinity, (int64_t(image) * channels + i) * channels + j);
-  }
+  pipeline<8, int>(
+      threadIdx.x / kColumns, j < channels ? channels : 0, kThreads / kColumns,
+      [&](int i) { return get(p.affinity, (int64_t(image) * channels + i) * channels + j); },
+      [&](int i, float share) { u += get(p.parameters.weight, i) * share; });
   u = warp_sum(u, kColumns);
   auto& warps = shared<ColumnSums>();
   if (threadIdx.x % kWarp < kColumns) warps.of[threadIdx.x / kWarp][column] = u;
@@ -83,9 +83,10 @@ __global__ void __launch_bounds__(kThreads) density_kernel(const __grid_constant
   const int place = (A::Last ? threadIdx.x / kLanes : threadIdx.x % kPlaces) * kPixels;
   const auto* x = static_cast<const typename A::T*>(p.x.data) + image * p.x.image + int64_t(first + place) * p.x.pixel;
   Floats<3> dots[kPixels] = {};
-#pragma unroll 4
-  for (int c = lane * kChannels; c < (first + place < pixels ? p.shape.channels : 0); c += kLanes * kChannels) {
-    const auto values = load<A::V>(x + c * p.x.channel).floats();
+  const auto fetch = [&](int c) { return load<A::V>(x + c * p.x.channel); };
+  const int end = first + place < pixels ? p.shape.channels : 0;
+  pipeline<4>(lane * kChannels, end, kLanes * kChannels, fetch, [&](int c, const auto& pack) {
+    const auto values = pack.floats();
 #pragma unroll
     for (int f = 0; f < 3; ++f) {
 #pragma unroll
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) density_kernel(const __grid_constant
         for (int i = 0; i < kGroup * kPixels; ++i) dots[i % kPixels][f] += filter[i / kPixels] * values[group + i];
       }
     }
-  }
+  });
   auto& lanes = shared<LaneDots<kPixels>>();
 #pragma unroll
   for (int i = 0; i < kPixels; ++i) lanes.of[lane][place + i] = dots[i];
@@ -122,11 +123,10 @@ __global__ void __launch_bounds__(kThreads) pixels_backward_kernel(const __grid_
   using Values = Floats<A::V>;
   const Sweep<A> sweep(p.tiling);
   const int first_pixel = sweep.image * p.shape.pixels();
-  Values filters[kMfgSums], sums[kMfgSums] = {};
-#pragma unroll
-  for (int f = 0; f < kMfgSums; ++f) {
-    filters[f] = sweep.per_channel([&](int c) { return get(p.filters, filter_at(p, sweep.image, f, c)); });
-  }
+  const auto filters = sweep.template per_channel<kMfgSums>([&](int c) {
+    return make_floats<kMfgSums>([&](int f) { return get(p.filters, filter_at(p, sweep.image, f, c)); });
+  });
+  Values sums[kMfgSums] = {};
   Floats<kMfgScalars> scalars = {};  // of the two biases
   sweep.template each<2>(
       [&](int pixel) {
@@ -143,7 +143,8 @@ __global__ void __launch_bounds__(kThreads) pixels_backward_kernel(const __grid_
           const float gated = in.grad[i] * in.gate[i];
           const float grad_dot[kMfgSums] = {gated * in.plain[i] * (1.f - in.gate[i]), gated, in.grad[i]};
 #pragma unroll
-          for (int f = 0; f < kMfgSums; ++f) sums[f][i] += grad_dot[f] * x[i], grad_x[i] += grad_dot[f] * filters[f][i];
+          for (int f = 0; f < kMfgSums; ++f)
+            sums[f][i] += grad_dot[f] * x[i], grad_x[i] += grad_dot[f] * filters.of[f][i];
           if (i < kPlacePixels<A>) scalars[0] += grad_dot[kGateFilter], scalars[1] += in.grad[i];
         }
         if (p.grad_x.data) sweep.store(p.grad_x, pixel, grad_x);
@@ -158,19 +159,17 @@ __global__ void __launch_bounds__(kThreads) pixels_backward_kernel(const __grid_
   }
 }
 
-__device__ __forceinline__ float grad_u(const MfgHead& p, int image, int channel) {
-  return get(p.parameters.gamma, 0) * filter_gradient(p, image, kMixedFilter, channel);
-}
-
 // A warp takes one row of the affinity.
 __global__ void __launch_bounds__(kThreads) expected_kernel(const __grid_constant__ MfgHead p) {
   const int channels = p.shape.channels;
   const int64_t row = thread_index() / kWarp;
   if (row >= int64_t(p.shape.images) * channels) return;
   float sum = 0.f;
-  for (int j = threadIdx.x % kWarp; j < channels; j += kWarp) {
-    sum += get(p.affinity, row * channels + j) * grad_u(p, row / channels, j);
-  }
+  const int image = row / channels;
+  pipeline<8, int>(
+      threadIdx.x % kWarp, channels, kWarp,
+      [&](int j) { return Floats<2>{get(p.affinity, row * channels + j), filter_gradient(p, image, kMixedFilter, j)}; },
+      [&](int, const Floats<2>& pair) { sum += pair[0] * pair[1]; });
   sum = warp_sum(sum);
   if (threadIdx.x % kWarp == 0) p.expected[row] = sum;
 }
@@ -182,7 +181,8 @@ __device__ void parameter_gradients(const MfgHead& p) {
     for (int n = 0; n < p.shape.images; ++n) {
       const float mixed = filter_gradient(p, n, kMixedFilter, c);
       gate_weight += filter_gradient(p, n, kGateFilter, c);
-      weight += filter_gradient(p, n, kPlainFilter, c) + mixed + get(p.expected, int64_t(n) * p.shape.channels + c);
+      weight += filter_gradient(p, n, kPlainFilter, c) + mixed +
+                get(p.parameters.gamma, 0) * get(p.expected, int64_t(n) * p.shape.channels + c);
       scalars[kMfgScalars] += mixed * get(p.filters, filter_at(p, n, kAttended, c));
     }
     put(p.gradients.gate_weight, c, gate_weight);
@@ -206,10 +206,11 @@ __global__ void __launch_bounds__(kThreads) gram_backward_kernel(const __grid_co
   if (image >= p.shape.images) return;
   const auto grad_logit = [&](int i, int j) {
     const int64_t row = image * channels + i;
-    return get(p.affinity, row * channels + j) * get(p.parameters.weight, i) * (grad_u(p, image, j) - get(p.expected, row));
+    return get(p.affinity, row * channels + j) * get(p.parameters.weight, i) *
+           (filter_gradient(p, image, kMixedFilter, j) - get(p.expected, row));
   };
   const int i = index / channels % channels, j = index % channels;
-  put(p.grad_gram, index, grad_logit(i, j) + grad_logit(j, i));
+  put(p.grad_gram, index, get(p.parameters.gamma, 0) * (grad_logit(i, j) + grad_logit(j, i)));
 }
 
 }  // namespace

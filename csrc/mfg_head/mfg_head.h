@@ -29,7 +29,7 @@ struct MfgHead {
   Map grad_x;
   float* partial;   // (kMfgSums · C + kMfgScalars, parts)
   float* sums;      // the same by image
-  float* expected;  // (N, C): affinity · grad_u
+  float* expected;  // (N, C): affinity · grad_v
   Any grad_gram;    // (N, C, C), symmetric: its product with F is what grad_x still lacks
   MfgParameters gradients;
 };

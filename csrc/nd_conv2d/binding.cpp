@@ -9,12 +9,12 @@ Rider checked_rider(const Convolution& c, const Tensor& offset_weight, int64_t f
   require(form >= int(NdForm::None) && form <= int(NdForm::Collinear), "form", "be between -1 and 2");
   c.call.expect_maps(c.weight, "weight", Shape{c.out.channels, c.in.channels, 3, 3});
   c.call.expect_maps(offset_weight, "offset_weight", Shape{kNdOffsets, c.in.channels, 3, 3});
-  return {c.call.dense(offset_weight)};
+  return {kNdColumns, c.call.dense(offset_weight)};
 }
 
 NdOffsetsPass pass_of(const Convolution& c, int64_t form, float* offsets, Rows columns, Range batch) {
   float* own = offsets + 2 * c.first_sample(batch);
-  return {c.geometry, c.format.dtype, batch.count, NdForm(form), columns, Rider::kColumns, own};
+  return {c.geometry, c.format.dtype, batch.count, NdForm(form), columns, own};
 }
 
 Tensors forward(const Tensor& input, const Tensor& offset_weight, const Tensor& offset_bias, const Tensor& weight,

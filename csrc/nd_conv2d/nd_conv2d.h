@@ -5,6 +5,8 @@
 
 namespace crowdops {
 
+constexpr int kNdColumns = 24;  // of Z for each tap: the 18 offsets, padded to whole vectors
+
 // The offsets of some images of an NDConv. Arrays are (images, out_pixels, ...).
 struct NdOffsetsPass {
   Geometry geometry;
@@ -12,7 +14,6 @@ struct NdOffsetsPass {
   int images;
   NdForm form;
   Rows columns;  // the offset convolution's columns of Z, or of Z's gradient
-  int width;     // how many of them each tap has; those beyond the 18 are padding
   float* offsets;
 
   // The forward's own.

@@ -1,4 +1,4 @@
-// What the kernels of a norm share: its coefficients for one thread of a sweep, and the second stage of its sums.
+// What the kernels of a norm share: its coefficients, and the second stage of its sums.
 #pragma once
 
 #include "common/sweep.cuh"
@@ -6,22 +6,18 @@
 
 namespace crowdops {
 
-__device__ __forceinline__ float inverse_deviation(const Norm& norm, int channel) {
-  return norm.variance.data ? rsqrtf(get(norm.variance, channel) + norm.eps) : 1.f;
+__device__ __forceinline__ float inverse_deviation(const Norm& norm, Pending variance) {
+  return norm.variance.data ? rsqrtf(variance.value() + norm.eps) : 1.f;
 }
 
-template <class A>
-struct Affine {
-  Floats<A::V> mean, scale, bias;
+// A channel's norm is (x - mean) · scale + bias.
+enum NormCoefficient { kNormMean, kNormScale, kNormBias, kNormCoefficients };
 
-  __device__ __forceinline__ Affine(const Sweep<A>& sweep, const Norm& norm)
-      : mean(sweep.per_channel([&](int c) { return get(norm.mean, c, 0.f); })),
-        scale(sweep.per_channel([&](int c) { return get(norm.weight, c, 1.f) * inverse_deviation(norm, c); })),
-        bias(sweep.per_channel([&](int c) { return get(norm.bias, c, 0.f); })) {}
-
-  // One rounding for certain, so that the backward finds the same signs and maxima as the forward.
-  __device__ __forceinline__ float operator()(int i, float x) const { return fmaf(x - mean[i], scale[i], bias[i]); }
-};
+__device__ __forceinline__ Floats<kNormCoefficients> coefficients(const Norm& norm, int channel) {
+  const Pending weight(norm.weight, channel), bias(norm.bias, channel), mean(norm.mean, channel),
+      variance(norm.variance, channel);
+  return {mean.value(), (norm.weight.data ? weight.value() : 1.f) * inverse_deviation(norm, variance), bias.value()};
+}
 
 // The two sums that a sweep left for `channel`, in thread 0. Every thread of the block must call it.
 __device__ __forceinline__ Floats<2> total_of_channel(const NormJob& job, int channel) {

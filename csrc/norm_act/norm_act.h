@@ -30,6 +30,7 @@ struct NormJob {
 
   // Filled in by `Norms` (norms.h).
   Tiling tiling;
+  Divisor pooled_width;
   float* partial;  // (2, channels, parts)
   float* totals;   // (2, channels)
 

@@ -36,11 +36,13 @@ class Norms {
   Format prepare(bool pool, bool sums) {
     Format format = format_;
     format.wide = format.last || !pool;
-    for (const NormJob& job : jobs_) format.fit(job.shape, {job.x, job.residual, job.y, job.grad, job.grad_x, job.gate});
+    for (const NormJob& job : jobs_)
+      format.fit(job.shape, {job.x, job.residual, job.y, job.grad, job.grad_x, job.gate});
     int64_t floats = 0;
     for (int i = 0; i < jobs_.count; ++i) {
       NormJob& job = jobs_.job[i];
       job.tiling = format.tile(pool ? pooled(job.shape) : job.shape);
+      job.pooled_width = pooled(job.shape).width;
       floats += 2 * int64_t(job.shape.channels) * (job.tiling.parts() + 1);
     }
     float* next = sums ? call_.scratch<float>(floats) : nullptr;

@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kThreads) moments_kernel(const __grid_constant
   const NormJob& job = jobs.job[blockIdx.y];
   if (blockIdx.x >= job.tiling.blocks()) return;
   const Sweep<A> sweep(job.tiling);
-  const auto pivot = sweep.per_channel([&](int c) { return typical_value<typename A::T>(job, c); });
+  const auto pivot =
+      sweep.template per_channel<1>([&](int c) { return Floats<1>{typical_value<typename A::T>(job, c)}; }).of[0];
   Floats<A::V> first = {}, second = {};
   sweep.each([&](int pixel) { return sweep.load(job.x, pixel); },
              [&](int, const auto& pack) {
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) moments_kernel(const __grid_constant
 }
 
 template <class T>
-__global__ void finish_moments_kernel(const __grid_constant__ NormJobs jobs) {
+__global__ void __launch_bounds__(kMostThreads) finish_moments_kernel(const __grid_constant__ NormJobs jobs) {
   const NormJob& job = jobs.job[blockIdx.y];
   const int channel = blockIdx.x;
   if (channel >= job.shape.channels) return;

@@ -15,9 +15,7 @@ std::vector<int> architectures() {
   return list;
 }
 
-std::string cuda_version() {
-  return std::to_string(__CUDACC_VER_MAJOR__) + "." + std::to_string(__CUDACC_VER_MINOR__);
-}
+std::string cuda_version() { return std::to_string(__CUDACC_VER_MAJOR__) + "." + std::to_string(__CUDACC_VER_MINOR__); }
 
 std::string why_unusable() {
   cudaFuncAttributes attributes;

@@ -37,6 +37,9 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   }
 }
 
+// 1 / x to within 2 units in the last place, in one instruction.
+__device__ __forceinline__ float reciprocal(float x) { return __fdividef(1.f, x); }
+
 // One aligned access of 2 to 16 bytes. What a kernel reads this way, no other thread of it may write.
 template <class Word>
 __device__ __forceinline__ Word read_global(const void* address) {

@@ -27,6 +27,7 @@ class Comparison {
   Comparison(const Tensor& x, const Tensor& y, double data_range, int64_t window_size, double sigma, bool valid)
       : call(x), x_(x), y_(y) {
     p.shape = shape_of(x, "x"), p.dtype = dtype_of(x);
+    require(int64_t(p.shape.width) * p.shape.channels < 1 << 28, "x", "have fewer than 2^28 values in a row of pixels");
     call.expect_maps(y, "y", p.shape, p.dtype);
     p.x = map_of(call.hold(call.dense(x)), is_channels_last(x));
     p.y = map_of(call.hold(call.dense(y)), is_channels_last(y));
@@ -107,8 +108,8 @@ Tensors counting_loss(const Tensor& pred, const Tensor& target, double alpha, do
   c.p.counting = true;
   const int images = c.p.shape.images;
   const Tensor slopes = c.forward(expected, kSsimSums), loss = c.call.empty(Sizes()), by_count = c.call.empty({images});
-  counting_total({c.p.partial, images, ssim_blocks_per_image(c.p), float(alpha / c.windows()), float(beta), floats(loss),
-                  floats(by_count)},
+  counting_total({c.p.partial, images, ssim_blocks_per_image(c.p), float(alpha / c.windows()), float(beta),
+                  floats(loss), floats(by_count)},
                  c.call.stream());
   return {loss, slopes, by_count};
 }

@@ -31,23 +31,48 @@ struct Tiles {
   Floats<N> across[L::kRows][kWidth + 1];
 };
 
+// One column of a plane. The pitch is in bytes, so that an address is one multiply-add.
+template <class T>
+struct Strip {
+  char* top;
+  int pitch;
+
+  __device__ __forceinline__ Strip(const void* data, int64_t first, int step)
+      : top(static_cast<char*>(const_cast<void*>(data)) + first * int64_t(sizeof(T))), pitch(step * int(sizeof(T))) {}
+
+  __device__ __forceinline__ float operator[](int y) const { return get(row(y), 0); }
+  __device__ __forceinline__ void set(int y, float value) const { put(row(y), 0, value); }
+  __device__ __forceinline__ T* row(int y) const { return reinterpret_cast<T*>(top + int64_t(y) * pitch); }
+};
+
 template <class L>
 struct Tile {
+  const Ssim& p;
   int image, channel, top, left;
   int64_t plane;
 
   // Channels vary fastest, so that channels_last planes share their cache lines.
-  __device__ __forceinline__ explicit Tile(const Shape& s) {
-    const unsigned columns = ceil_div(s.width, kWidth), rows = ceil_div(s.height, L::kHeight);
-    const unsigned tile = blockIdx.x / s.channels;
-    channel = blockIdx.x % s.channels, image = tile / columns / rows;
-    left = tile % columns * kWidth, top = tile / columns % rows * L::kHeight;
-    plane = int64_t(image) * s.channels + channel;
+  __device__ __forceinline__ explicit Tile(const Ssim& params) : p(params) {
+    const int tile = blockIdx.x / p.channels, row = tile / p.tile_columns;
+    channel = blockIdx.x % p.channels, image = row / p.tile_rows;
+    left = tile % p.tile_columns * kWidth, top = row % p.tile_rows * L::kHeight;
+    plane = int64_t(image) * p.channels + channel;
   }
 
   template <class T>
-  __device__ __forceinline__ T* in(const Map& map, int pixel) const {
-    return static_cast<T*>(map.data) + (image * map.image + channel * map.channel + int64_t(pixel) * map.pixel);
+  __device__ __forceinline__ Strip<T> of_image(const Map& map, int x) const {
+    return {map.data, image * map.image + channel * map.channel + x * map.pixel, p.shape.width * map.pixel};
+  }
+
+  __device__ __forceinline__ Strip<float> of_slopes(int which, int x) const {
+    const int64_t planes = int64_t(p.shape.images) * p.shape.channels;
+    return {p.slopes, (which * planes + plane) * p.shape.pixels() + x, p.shape.width};
+  }
+
+  // Of a map that holds only the windows that count.
+  __device__ __forceinline__ Strip<float> of_windows(const float* map, int x) const {
+    const int height = p.shape.height - 2 * p.margin, width = p.shape.width - 2 * p.margin;
+    return {map, (plane * height - p.margin) * width + x - p.margin, width};
   }
 
   // This thread's outputs are L::kOwn pixels down one column.
@@ -95,27 +120,33 @@ __device__ __forceinline__ void blur_moments(const Window& window, Read read, Fl
   }
 }
 
-// Fills the tile and its halo with fetch(y, x), zero off the image, and runs pass(read, out) across and then down.
-template <class L, int N, class Fetch, class Pass>
-__device__ __forceinline__ void filter(const Ssim& p, const Tile<L>& tile, Fetch fetch, Pass pass, Floats<N>* out) {
-  auto& tiles = shared<Tiles<L, N>>();
-  const int radius = L::radius(p.window), rows = L::kHeight + 2 * radius, columns = kWidth + 2 * radius;
-  constexpr int kBatch = 7;  // the usual tile in one go
-  for (int first = threadIdx.x; first < rows * columns; first += kBatch * kThreads) {
-    Floats<2> fetched[kBatch];
+// Fills the tile and its halo with reader(x)(y), or with zero less than `margin` from an edge and beyond.
+template <class L, int N, class Reader>
+__device__ __forceinline__ void fill(const Ssim& p, const Tile<L>& tile, int margin, Reader reader) {
+  constexpr int kColumns = kWidth + L::kTaps - 1, kStep = kThreads / kColumns, kLoads = ceil_div(L::kRows, kStep);
+  const int radius = L::radius(p.window), column = threadIdx.x % kColumns, first = threadIdx.x / kColumns;
+  if (first >= kStep) return;
+  // A thread keeps to one column. It clamps where it might branch, which keeps all its loads in flight at once.
+  const auto clamped = [&](int at, int size) { return min(max(at, margin), size - margin - 1); };
+  const int x = tile.left - radius + column, top = tile.top - radius + first;
+  const auto read = reader(clamped(x, p.shape.width));
+  Floats<2> fetched[kLoads];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int at = first + i * kThreads, y = tile.top - radius + at / columns, x = tile.left - radius + at % columns;
-      const bool inside = unsigned(y) < unsigned(p.shape.height) && unsigned(x) < unsigned(p.shape.width);
-      const Floats<2> value = fetch(inside ? y : 0, inside ? x : 0);  // no branch, so all loads are in flight at once
-      fetched[i] = inside ? value : Floats<2>{};
-    }
+  for (int i = 0; i < kLoads; ++i) fetched[i] = read(clamped(top + i * kStep, p.shape.height));
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int at = first + i * kThreads;
-      if (at < rows * columns) tiles.in[at / columns][at % columns] = fetched[i];
-    }
+  for (int i = 0; i < kLoads; ++i) {
+    const int y = top + i * kStep, row = first + i * kStep;
+    const bool inside = (x == clamped(x, p.shape.width)) & (y == clamped(y, p.shape.height));
+    if (L::kRows % kStep == 0 || row < L::kRows)
+      shared<Tiles<L, N>>().in[row][column] = inside ? fetched[i] : Floats<2>{};
   }
+}
+
+// Runs pass(read, out) across the filled tile, and then down.
+template <class L, int N, class Pass>
+__device__ __forceinline__ void filter(const Ssim& p, const Tile<L>& tile, Pass pass, Floats<N>* out) {
+  auto& tiles = shared<Tiles<L, N>>();
+  const int rows = L::kHeight + 2 * L::radius(p.window);
   __syncthreads();
   for (int item = threadIdx.x; item < rows * (kWidth / L::kRun); item += kThreads) {
     const int row = item % rows, first = item / rows * L::kRun;
@@ -131,52 +162,46 @@ __device__ __forceinline__ void filter(const Ssim& p, const Tile<L>& tile, Fetch
   }
 }
 
-__device__ __forceinline__ bool counts(const Ssim& p, int y, int x) {
-  return y >= p.margin && y < p.shape.height - p.margin && x >= p.margin && x < p.shape.width - p.margin;
-}
-
-__device__ __forceinline__ int64_t map_index(const Ssim& p, int64_t plane, int y, int x) {
-  return (plane * (p.shape.height - 2 * p.margin) + y - p.margin) * (p.shape.width - 2 * p.margin) + x - p.margin;
-}
-
-__device__ __forceinline__ int64_t slope_pitch(const Ssim& p) {
-  return int64_t(p.shape.images * p.shape.pixels()) * p.shape.channels;
-}
-
 template <class T, class L>
 __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant__ Ssim p) {
-  const Tile<L> tile(p.shape);
-  const auto fetch = [&](int row, int column) {
-    const int pixel = row * p.shape.width + column;
-    const float x = get(tile.template in<T>(p.x, pixel), 0), y = get(tile.template in<T>(p.y, pixel), 0);
-    return Floats<2>{x + y, x - y};
-  };
+  const Tile<L> tile(p);
+  fill<L, 4>(p, tile, 0, [&](int column) {
+    const auto xs = tile.template of_image<T>(p.x, column), ys = tile.template of_image<T>(p.y, column);
+    return [=](int row) {
+      const float x = xs[row], y = ys[row];
+      return Floats<2>{x + y, x - y};
+    };
+  });
   Floats<4> moments[L::kOwn];
-  filter(p, tile, fetch, [&](auto read, Floats<4>* out) { blur_moments<L>(p.window, read, out); }, moments);
+  filter(p, tile, [&](auto read, Floats<4>* out) { blur_moments<L>(p.window, read, out); }, moments);
 
+  const int x = tile.left + tile.column(), radius = L::radius(p.window);
+  const unsigned counted_rows = x >= p.margin && x < p.shape.width - p.margin ? p.shape.height - 2 * p.margin : 0;
+  const Strip<float> map = tile.of_windows(p.map, x);
+  const Strip<float> slopes[] = {tile.of_slopes(0, x), tile.of_slopes(1, x), tile.of_slopes(2, x),
+                                 tile.of_slopes(3, x)};
   Floats<kSsimSums> sums = {};
 #pragma unroll
   for (int i = 0; i < L::kOwn; ++i) {
-    const int y = tile.top + tile.row(i), x = tile.left + tile.column(), radius = L::radius(p.window);
-    if (y >= p.shape.height || x >= p.shape.width) continue;
-    const float d = shared<Tiles<L, 4>>().in[tile.row(i) + radius][tile.column() + radius][1];
+    const float d = shared<Tiles<L, 4>>().in[tile.row(i) + radius][tile.column() + radius][1];  // 0 off the image
     sums[kSquaredSum] += d * d, sums[kDifferenceSum] += d;
-    if (!counts(p, y, x)) continue;
-    const float mean_s = moments[i][0], mean_d = moments[i][1], var_s = relu(moments[i][2]), var_d = relu(moments[i][3]);
-    const float per_mean = 1.f / (mean_s * mean_s + mean_d * mean_d + 2.f * p.c1);
-    const float per_var = 1.f / (var_s + var_d + 2.f * p.c2);
+    const int y = tile.top + tile.row(i);
+    if (unsigned(y - p.margin) >= counted_rows) continue;
+    const float mean_s = moments[i][0], mean_d = moments[i][1], var_s = relu(moments[i][2]),
+                var_d = relu(moments[i][3]);
+    const float per_mean = reciprocal(mean_s * mean_s + mean_d * mean_d + 2.f * p.c1);
+    const float per_var = reciprocal(var_s + var_d + 2.f * p.c2);
     const float a = 2.f * mean_d * mean_d * per_mean, b = 2.f * var_d * per_var, gap = a + b - a * b;
     sums[kGapSum] += gap;
-    if (p.map) p.map[map_index(p, tile.plane, y, x)] = p.loss ? gap : 1.f - gap;
-    if (!p.slopes) continue;
+    if (p.map) map.set(y, p.loss ? gap : 1.f - gap);
+    if (!p.prepared) continue;
     // A pixel s of the window moves the gap by weight · (by_s + s · by_var_s), and likewise d.
     const float by_var_s = -2.f * (1.f - a) * b * per_var, by_var_d = 2.f * (1.f - a) * (2.f - b) * per_var;
     const float by_s = mean_s * (-2.f * (1.f - b) * a * per_mean - by_var_s);
     const float by_d = mean_d * (2.f * (1.f - b) * (2.f - a) * per_mean - by_var_d);
-    float* slope = p.slopes + tile.plane * p.shape.pixels() + y * p.shape.width + x;
-    slope[0] = by_var_s, slope[slope_pitch(p)] = by_var_d;
-    slope[2 * slope_pitch(p)] = p.prepared & 1 ? by_s + by_d : by_s - by_d;
-    if (p.prepared == 3) slope[3 * slope_pitch(p)] = by_s - by_d;
+    slopes[0].set(y, by_var_s), slopes[1].set(y, by_var_d);
+    slopes[2].set(y, p.prepared & 1 ? by_s + by_d : by_s - by_d);
+    if (p.prepared == 3) slopes[3].set(y, by_s - by_d);
   }
   if (!p.partial) return;
   sums = block_sum(sums);
@@ -189,50 +214,56 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const __grid_constant
 
 template <class T, class L>
 __global__ void __launch_bounds__(kThreads) backward_kernel(const __grid_constant__ Ssim p) {
-  const Tile<L> tile(p.shape);
+  const Tile<L> tile(p);
+  const int column = min(tile.left + tile.column(), p.shape.width - 1);
+  Floats<2> pixels[L::kOwn];  // x and y, asked for now and needed last
+#pragma unroll
+  for (int i = 0; i < L::kOwn; ++i) {
+    const int row = min(tile.top + tile.row(i), p.shape.height - 1);
+    pixels[i] = {tile.template of_image<T>(p.x, column)[row], tile.template of_image<T>(p.y, column)[row]};
+  }
+
   Floats<2> blurred[2][L::kOwn];  // the slopes by the variances, and by the means
 #pragma unroll
   for (int pair = 0; pair < 2; ++pair) {
-    const float* slopes = p.slopes + 2 * pair * slope_pitch(p) + tile.plane * p.shape.pixels();
-    const int64_t second = pair == 0 || p.prepared == 3 ? slope_pitch(p) : 0;
-    const auto fetch = [&](int y, int x) {
-      const bool counted = counts(p, y, x);
-      const int pixel = counted ? y * p.shape.width + x : p.margin * (p.shape.width + 1);
-      const float grad = p.grad_per_pixel && counted ? get(p.grad, map_index(p, tile.plane, y, x)) : 1.f;
-      const Floats<2> value = {grad * get(slopes, pixel), grad * get(slopes, second + pixel)};
-      return counted ? value : Floats<2>{};
+    const auto fill_slopes = [&](auto weighted) {
+      fill<L, 2>(p, tile, p.margin, [&](int x) {
+        const Strip<float> first = tile.of_slopes(2 * pair, x), grads = tile.of_windows(p.grad, x);
+        const Strip<float> second = tile.of_slopes(2 * pair + (pair == 0 || p.prepared == 3), x);
+        return [=](int y) {
+          const float grad = decltype(weighted)::value ? grads[y] : 1.f;
+          return Floats<2>{grad * first[y], grad * second[y]};
+        };
+      });
     };
-    // No barrier between the two: the second fills `in`, and then waits before it writes `across`.
-    filter(p, tile, fetch, [&](auto read, Floats<2>* out) { blur<L, 2>(p.window, read, out); }, blurred[pair]);
+    // The second fill needs no barrier before it: the first filter was done with `in` at its own last one.
+    p.grad_per_pixel ? fill_slopes(std::true_type{}) : fill_slopes(std::false_type{});
+    filter(p, tile, [&](auto read, Floats<2>* out) { blur<L, 2>(p.window, read, out); }, blurred[pair]);
   }
 
+  if (tile.left + tile.column() >= p.shape.width) return;
   const float grad = p.grad_per_pixel ? 1.f : get(p.grad, p.grad_per_image ? tile.image : 0);
+  const float by_error = 2.f * reciprocal(p.shape.images),
+              by_count = p.counting ? get(p.count_slopes, tile.image) : 0.f;
+  const auto grad_x = tile.template of_image<T>(p.grad_x, column), grad_y = tile.template of_image<T>(p.grad_y, column);
 #pragma unroll
   for (int i = 0; i < L::kOwn; ++i) {
-    const int row = tile.top + tile.row(i), column = tile.left + tile.column(), pixel = row * p.shape.width + column;
-    if (row >= p.shape.height || column >= p.shape.width) continue;
-    const float x = get(tile.template in<T>(p.x, pixel), 0), y = get(tile.template in<T>(p.y, pixel), 0);
-    const float by_s = (x + y) * blurred[0][i][0], by_d = (x - y) * blurred[0][i][1];
-    const float error = p.counting ? 2.f * (x - y) / p.shape.images + get(p.count_slopes, tile.image) : 0.f;
-    if (p.grad_x.data) {
-      put(tile.template in<T>(p.grad_x, pixel), 0, grad * (p.gap_factor * (blurred[1][i][0] + by_s + by_d) + error));
-    }
-    if (p.grad_y.data) {
-      put(tile.template in<T>(p.grad_y, pixel), 0, grad * (p.gap_factor * (blurred[1][i][1] + by_s - by_d) - error));
-    }
+    const int row = tile.top + tile.row(i);
+    if (row >= p.shape.height) break;
+    const float s = pixels[i][0] + pixels[i][1], d = pixels[i][0] - pixels[i][1];
+    const float by_s = s * blurred[0][i][0], by_d = d * blurred[0][i][1];
+    const float error = p.counting ? by_error * d + by_count : 0.f;
+    if (p.grad_x.data) grad_x.set(row, grad * (p.gap_factor * (blurred[1][i][0] + by_s + by_d) + error));
+    if (p.grad_y.data) grad_y.set(row, grad * (p.gap_factor * (blurred[1][i][1] + by_s - by_d) - error));
   }
 }
 
 // One block; a warp takes an image at a time.
-__global__ void counting_total_kernel(const CountingTotal p) {
+__global__ void __launch_bounds__(kMostThreads) counting_total_kernel(const CountingTotal p) {
   Floats<1> loss = {};
   for (int image = threadIdx.x / kWarp; image < p.images; image += blockDim.x / kWarp) {
-    Floats<kSsimSums> sums = {};
-#pragma unroll 4
-    for (int64_t part = threadIdx.x % kWarp; part < p.parts; part += kWarp) {
-      sums.add(1.f, make_floats<kSsimSums>([&](int s) { return get(p.partial, (s * p.images + image) * p.parts + part); }));
-    }
-    sums = warp_sum(sums);
+    const float* rows = p.partial + image * p.parts;
+    const auto sums = warp_sum(sum_rows<kSsimSums>(rows, p.images * p.parts, p.parts, threadIdx.x % kWarp, kWarp));
     if (threadIdx.x % kWarp > 0) continue;
     const float miscount = sums[kDifferenceSum];
     loss[0] += (sums[kSquaredSum] + p.beta * fabsf(miscount)) / p.images + p.gap_factor * sums[kGapSum];
@@ -242,11 +273,13 @@ __global__ void counting_total_kernel(const CountingTotal p) {
   if (threadIdx.x == 0) *p.loss = loss[0];
 }
 
-void run(const Ssim& p, bool backward, Stream stream) {
+void run(Ssim p, bool backward, Stream stream) {
   with_dtype(p.dtype, [&](auto access) {
     with_flag(p.window.usual, [&](auto usual) {
       using T = typename decltype(access)::T;
       using L = Layout<decltype(usual)::value>;
+      p.channels = p.shape.channels;
+      p.tile_rows = ceil_div(p.shape.height, L::kHeight), p.tile_columns = ceil_div(p.shape.width, kWidth);
       const unsigned blocks = blocks_for(p.shape.images * ssim_blocks_per_image(p) * kThreads);
       launch(backward ? backward_kernel<T, L> : forward_kernel<T, L>, blocks, kThreads, stream, p);
     });

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/types.h"
+#include "common/divisor.h"
 
 namespace crowdops {
 
@@ -21,7 +21,7 @@ struct Ssim {
   Map x, y;
   Window window;
   float c1, c2;
-  int margin;    // the windows that count are this far from the edges
+  int margin;  // the windows that count are this far from the edges
   bool counting;
 
   // The derivatives of each window's gap, as planes (N, C, H, W): by the two variances, then by the mean of x and of
@@ -39,6 +39,8 @@ struct Ssim {
   float gap_factor;
   const float* count_slopes;  // (N,): of the counting loss by the sum of an image
   Map grad_x, grad_y;
+
+  Divisor channels, tile_rows, tile_columns;  // set by the launchers
 };
 
 int64_t ssim_blocks_per_image(const Ssim& params);

@@ -91,7 +91,8 @@ class Backward {
     const int m = block_.inner.channels;
     const Map y = map_of(kept_[kY], last);
     const Tensor raw_merge = call_.empty(block_.outer, block_.format.dtype, last);
-    Norms(call_, block_.format, {norm(kMerge, map_of(kept_[kRawMerge], last), map_of(grad, last), map_of(raw_merge, last), y)})
+    Norms(call_, block_.format,
+          {norm(kMerge, map_of(kept_[kRawMerge], last), map_of(grad, last), map_of(raw_merge, last), y)})
         .backward();
     const MaybeTensor both = conv(kMerge, raw_merge, kept_[kBoth], kMerge);
     if (!both) return;
@@ -144,7 +145,8 @@ class Backward {
   NormJob norm(int layer, Map raw, Map grad, Map grad_raw, Map gate = {}) const {
     NormJob job = block_.norm(layer, raw, true);
     job.grad = grad, job.grad_x = grad_raw, job.gate = gate;
-    job.grad_weight = any(gradients_[argument(kScale, layer)]), job.grad_bias = any(gradients_[argument(kShift, layer)]);
+    job.grad_weight = any(gradients_[argument(kScale, layer)]),
+    job.grad_bias = any(gradients_[argument(kShift, layer)]);
     return job;
   }
 

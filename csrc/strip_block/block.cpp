@@ -71,14 +71,21 @@ NormJob Block::norm(int layer, Map raw, bool relu) const {
 void Block::shrink(Filter filter, Map a, Map b, const Tensor* bins, Map gate_a, Map gate_b) const {
   ShrinkJobs jobs;
   for (int i = 0; i < 4; ++i) {
-    jobs.add({inner.images, inner.channels, inner.height, inner.width, pooled[i].height, pooled[i].width,
-              i < 2 ? a : b, inner_map(bins[i]), i < 2 ? gate_a : gate_b});
+    jobs.add({inner.images,
+              inner.channels,
+              {inner.height, pooled[i].height},
+              {inner.width, pooled[i].width},
+              i < 2 ? a : b,
+              inner_map(bins[i]),
+              i < 2 ? gate_a : gate_b});
   }
   crowdops::shrink(jobs, filter, format.dtype, fitted(inside(), inner, {a, b, gate_a, gate_b}).wide, call.stream());
 }
 
 void Block::expand(Filter filter, const NormJob& full, const NormJob* small, Map a, Map b) const {
-  const auto term = [](const NormJob& job) { return Term{job.x, job.shape.height, job.shape.width, job.norm}; };
+  const auto term = [&](const NormJob& job) {
+    return Term{job.x, {inner.height, job.shape.height}, {inner.width, job.shape.width}, job.norm};
+  };
   const Format access = fitted(inside(), inner, {full.x, small[0].x, small[1].x, small[2].x, small[3].x, a, b});
   ExpandJobs jobs;
   jobs.add({access.tile(inner), term(full), {term(small[0]), term(small[1])}, a});

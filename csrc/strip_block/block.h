@@ -20,8 +20,21 @@ constexpr int argument(Role role, int layer) { return 1 + role * kLayers + layer
 
 // The forward's outputs. A "raw" map is a convolution's result before its norm; four pooled ones follow each other.
 enum Kept {
-  kY, kStatistics, kRawEntry, kA, kB, kRawLocal, kJoinedA, kJoinedB, kRawA, kRawB,
-  kPooled, kRawPooled = kPooled + 4, kBoth = kRawPooled + 4, kRawMerge, kKept
+  kY,
+  kStatistics,
+  kRawEntry,
+  kA,
+  kB,
+  kRawLocal,
+  kJoinedA,
+  kJoinedB,
+  kRawA,
+  kRawB,
+  kPooled,
+  kRawPooled = kPooled + 4,
+  kBoth = kRawPooled + 4,
+  kRawMerge,
+  kKept
 };
 
 struct Block {

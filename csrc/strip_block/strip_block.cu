@@ -10,41 +10,45 @@ namespace crowdops {
 namespace {
 
 template <Filter F, class A>
-__device__ __forceinline__ Floats<A::V> enlarge(const Sweep<A>& sweep, const Term& small, const Term& full, int y, int x) {
-  const Bins<F> down{full.height, small.height}, across{full.width, small.width};
+__device__ __forceinline__ Floats<A::V> enlarge(const Sweep<A>& sweep, const Term& small, int y, int x) {
+  const Bins<F> down{small.down}, across{small.across};
   const Span rows = down.bins_of(y), columns = across.bins_of(x);
   Floats<A::V> sum = {};
+#pragma unroll 1
   for (int i = rows.first; i < rows.end; ++i) {
     const float weight = down.weight(i, y);
+#pragma unroll 1
     for (int j = columns.first; j < columns.end; ++j) {
-      sum.add(weight * across.weight(j, x), sweep.load(small.map, i * small.width + j).floats());
+      sum.add(weight * across.weight(j, x), sweep.load(small.map, i * small.across.bins + j).floats());
     }
   }
   return sum;
 }
 
 template <class A, Filter F>
-__global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant__ ExpandJobs jobs) {
+__global__ void __launch_bounds__(kThreads, 2) expand_kernel(const __grid_constant__ ExpandJobs jobs) {
   const ExpandJob& job = jobs.job[blockIdx.y];
   const Sweep<A> sweep(job.tiling);
-  const Term* terms[] = {&job.full, &job.small[0], &job.small[1]};
-  Floats<A::V> scale[3], shift = {};
+  Coefficients<A::V, 4> norms = {};  // a scale for each term, and the sum of their shifts
   if constexpr (F == Filter::Tent) {
+    norms = sweep.template per_channel<4>([&](int c) {
+      Floats<4> joined = {};
 #pragma unroll
-    for (int t = 0; t < 3; ++t) {
-      const Affine<A> norm(sweep, terms[t]->norm);
-      scale[t] = norm.scale;
-      shift.add(1.f, make_floats<A::V>([&](int i) { return norm(i, 0.f); }));
-    }
+      for (int t = 0; t < 3; ++t) {
+        const auto own = coefficients(t == 0 ? job.full.norm : job.small[t - 1].norm, c);
+        joined[t] = own[kNormScale], joined[3] += own[kNormBias] - own[kNormMean] * own[kNormScale];
+      }
+      return joined;
+    });
   }
   for (int pixel = sweep.first; pixel < sweep.end; pixel += sweep.step) {
     const auto full = sweep.load_optional(job.full.map, pixel);
-    const int y = pixel / job.full.width, x = pixel % job.full.width;
-    const auto a = enlarge<F>(sweep, job.small[0], job.full, y, x), b = enlarge<F>(sweep, job.small[1], job.full, y, x);
+    const int y = pixel / job.full.across.size, x = pixel % job.full.across.size;
+    const auto a = enlarge<F>(sweep, job.small[0], y, x), b = enlarge<F>(sweep, job.small[1], y, x);
     const auto own = full.floats();
     sweep.store(job.out, pixel, make_floats<A::V>([&](int i) {
-                  if constexpr (F == Filter::Box) return own[i] + a[i] + b[i];
-                  return relu(shift[i] + scale[0][i] * own[i] + scale[1][i] * a[i] + scale[2][i] * b[i]);
+                  if (F == Filter::Box) return own[i] + a[i] + b[i];
+                  return relu(norms.of[3][i] + norms.of[0][i] * own[i] + norms.of[1][i] * a[i] + norms.of[2][i] * b[i]);
                 }));
   }
 }

@@ -7,7 +7,7 @@ namespace crowdops {
 
 struct Term {
   Map map;
-  int height, width;
+  Binning down, across;
   Norm norm;  // of a Tent
 };
 

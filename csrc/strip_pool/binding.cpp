@@ -17,14 +17,26 @@ Tensors forward(const Tensor& input) {
   const bool wide = aligned(x.data_ptr(), format.dtype, vector, {format.last ? s.channels : s.width});
   ShrinkJobs jobs;
   if (format.last) {
-    jobs.add({s.images, s.channels, s.height, s.width, s.height, 1, map_of(x, true), map_of(rows, true)});
-    jobs.add({s.images, s.channels, s.height, s.width, 1, s.width, map_of(x, true), map_of(columns, true)});
+    jobs.add({s.images, s.channels, {s.height, s.height}, {s.width, 1}, map_of(x, true), map_of(rows, true)});
+    jobs.add({s.images, s.channels, {s.height, 1}, {s.width, s.width}, map_of(x, true), map_of(columns, true)});
   } else {
     // Read as channels_last, a row is an image of W / v pixels of v channels, and a plane one of H pixels of W.
     const int v = wide ? vector : 1;
     const int64_t planes = int64_t(s.images) * s.channels;
-    jobs.add({planes * s.height, v, 1, s.width / v, 1, 1, {x.data_ptr(), s.width, 1, v}, {rows.data_ptr(), 1}, {}, true});
-    jobs.add({planes, s.width, s.height, 1, 1, 1, {x.data_ptr(), s.pixels(), 1, s.width}, {columns.data_ptr(), s.width}});
+    jobs.add({planes * s.height,
+              v,
+              {1, 1},
+              {s.width / v, 1},
+              {x.data_ptr(), s.width, 1, v},
+              {rows.data_ptr(), 1},
+              {},
+              true});
+    jobs.add({planes,
+              s.width,
+              {s.height, 1},
+              {1, 1},
+              {x.data_ptr(), s.pixels(), 1, s.width},
+              {columns.data_ptr(), s.width}});
   }
   shrink(jobs, Filter::Box, format.dtype, wide, call.stream());
   return {rows, columns};

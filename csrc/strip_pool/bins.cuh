@@ -15,8 +15,7 @@ struct Span {
 };
 
 // From floor(i · to / from) to ceil((i + 1) · to / from).
-__device__ __forceinline__ Span overlapped(int i, int from, int to) {
-  if (from == to) return {i, i + 1};
+__device__ __forceinline__ Span overlapped(int i, const Divisor& from, int to) {
   return {int(int64_t(i) * to / from), int(ceil_div(int64_t(i + 1) * to, from))};
 }
 
@@ -25,34 +24,38 @@ struct Bins;
 
 template <>
 struct Bins<Filter::Box> {
-  int size, bins;
+  const Binning& axis;
 
-  __device__ __forceinline__ Span pixels_of(int bin) const { return overlapped(bin, bins, size); }
-  __device__ __forceinline__ Span bins_of(int pixel) const { return overlapped(pixel, size, bins); }
-  __device__ __forceinline__ float weight(int bin, int) const { return 1.f / pixels_of(bin).count(); }
+  __device__ __forceinline__ Span pixels_of(int bin) const { return overlapped(bin, axis.bins, axis.size); }
+  __device__ __forceinline__ Span bins_of(int pixel) const { return overlapped(pixel, axis.size, axis.bins); }
+  __device__ __forceinline__ float weight(int bin, int) const { return reciprocal(pixels_of(bin).count()); }
 };
 
-// Pixel p lies at bin p · (bins - 1) / gaps().
+// Pixel p lies at bin p · (bins - 1) / size_gaps.
 template <>
 struct Bins<Filter::Tent> {
-  int size, bins;
-
-  __device__ __forceinline__ int64_t gaps() const { return max(size - 1, 1); }
+  const Binning& axis;
 
   __device__ __forceinline__ Span pixels_of(int bin) const {
-    if (bins == 1) return {0, size};
-    const int64_t end = ceil_div((bin + 1) * gaps(), bins - 1);
-    return {bin == 0 ? 0 : int((bin - 1) * gaps() / (bins - 1)) + 1, end < size ? int(end) : size};
+    if (axis.bins == 1) return {0, axis.size};
+    const int64_t end = ceil_div(int64_t(bin + 1) * axis.size_gaps, axis.bin_gaps);
+    const int first = bin == 0 ? 0 : int64_t(bin - 1) * axis.size_gaps / axis.bin_gaps + 1;
+    return {first, end < axis.size ? int(end) : int(axis.size)};
   }
 
   __device__ __forceinline__ Span bins_of(int pixel) const {
-    const int64_t place = int64_t(pixel) * (bins - 1), first = place / gaps();
-    return {int(first), int(first) + (first * gaps() == place ? 1 : 2)};
+    const int64_t place = int64_t(pixel) * (axis.bins - 1);
+    const int first = place / axis.size_gaps;
+    return {first, first + (distance(first, pixel) == 0 ? 1 : 2)};
   }
 
   __device__ __forceinline__ float weight(int bin, int pixel) const {
-    const int distance = int64_t(pixel) * (bins - 1) - bin * gaps();
-    return 1.f - fabsf(float(distance)) * (1.f / int(gaps()));
+    return 1.f - fabsf(float(distance(bin, pixel))) * reciprocal(int(axis.size_gaps));
+  }
+
+  // In units of 1 / size_gaps. The products may wrap; their difference is small.
+  __device__ __forceinline__ int distance(unsigned bin, unsigned pixel) const {
+    return pixel * (axis.bins - 1) - bin * int(axis.size_gaps);
   }
 };
 

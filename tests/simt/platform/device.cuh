@@ -71,6 +71,8 @@ uint32_t pack_pair(float low, float high) {
   return T(low).x | uint32_t(T(high).x) << 16;
 }
 
+inline float reciprocal(float x) { return nextafterf(1.f / x, 0.f); }  // as inexact as the GPU's may be
+
 template <class Word>
 Word read_global(const void* address) {
   if (reinterpret_cast<uintptr_t>(address) % sizeof(Word)) simt::fault("a misaligned load");
