@@ -1,5 +1,7 @@
 #include "common/dense_ops.h"
 
+#include <torch/csrc/stable/ops.h>
+
 namespace crowdops {
 namespace {
 
@@ -46,7 +48,9 @@ Tensor convolve(const Tensor& x, const Tensor& weight) {
   AtenTensorHandle y = nullptr;
   TORCH_ERROR_CODE_CHECK(
       CROWDOPS_ATEN(convolution)(x.get(), weight.get(), nullptr, kOnes, 2, padding, 2, kOnes, 2, 0, kZeros, 2, 1, &y));
-  return Tensor(y);
+  // An exported graph may run under an autocast that it was not traced in.
+  const Tensor result(y);
+  return result.scalar_type() == x.scalar_type() ? result : torch::stable::to(result, x.scalar_type());
 }
 
 ConvolutionGradients convolve_backward(const Tensor& grad, const Tensor& x, const Tensor& weight, bool need_x,

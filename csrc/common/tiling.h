@@ -39,13 +39,14 @@ struct Format {
     return *this;
   }
 
-  Tiling tile(Shape shape) const {
-    constexpr int kBlocks = 2048, kLeastSteps = 4;
+  // A thread gets at least `least_steps` vectors: as many as its kernel has in flight.
+  Tiling tile(Shape shape, int least_steps = 4) const {
+    constexpr int kBlocks = 2048;
     const int v = vector(), across = last ? shape.channels / v : shape.channels;
     const int slots = last ? power_of_two(across, wide ? 8 : kWarp) : kThreads / kWarp;
     const int tiles = ceil_div(across, slots), step = kThreads / slots * (last ? 1 : v);
     const int wanted = static_cast<int>(ceil_div(int64_t(kBlocks), int64_t(shape.images) * tiles));
-    const int span = step * std::max(kLeastSteps, ceil_div(ceil_div(shape.pixels(), wanted), step));
+    const int span = step * std::max(least_steps, ceil_div(ceil_div(shape.pixels(), wanted), step));
     return {shape.images, shape.channels, shape.pixels(), slots, tiles, ceil_div(shape.pixels(), span), span};
   }
 };

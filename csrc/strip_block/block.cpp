@@ -88,8 +88,8 @@ void Block::expand(Filter filter, const NormJob& full, const NormJob* small, Map
   };
   const Format access = fitted(inside(), inner, {full.x, small[0].x, small[1].x, small[2].x, small[3].x, a, b});
   ExpandJobs jobs;
-  jobs.add({access.tile(inner), term(full), {term(small[0]), term(small[1])}, a});
-  jobs.add({access.tile(inner), term({inner}), {term(small[2]), term(small[3])}, b});
+  jobs.add({access.tile(inner, 1), term(full), {term(small[0]), term(small[1])}, a});
+  jobs.add({access.tile(inner, 1), term({inner}), {term(small[2]), term(small[3])}, b});
   crowdops::expand(jobs, filter, access, call.stream());
 }
 

@@ -108,6 +108,15 @@ def test_exports_with_a_dynamic_size(name, either):
     assert error(torch.export.load(file).module()(x), module(x)) <= 1e-5
 
 
+def test_an_exported_block_under_an_autocast_that_it_was_not_traced_in(device):
+    module, draw = build("StripPooling", device)
+    x = draw()
+    exported = torch.export.export(module.eval(), (x,)).module()
+    with torch.autocast(device.type, torch.bfloat16):
+        y = exported(x)
+    assert error(y, module(x)) <= 1e-2
+
+
 @everything
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(name, reentrant, either):
