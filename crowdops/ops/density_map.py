@@ -32,7 +32,7 @@ def density_map(
     """A map to which each head adds exactly 1. It has no gradient.
 
     Args:
-        points: (P, 2) as x, y in pixels, or a list of such tensors. Points outside move to the nearest edge.
+        points: (P, 2) as x, y in pixels, a tensor or an array, or a list of them. Points outside move to the edge.
         size: the image's (H, W).
         sigma: in pixels: None for `adaptive_sigma`, a number, or one value a head (a list of them for a batch).
         stride: pixels to a cell's side.
@@ -51,9 +51,11 @@ def density_map(
         return density_map(batch, size, spreads, stride, sigma_range=sigma_range)[0]
     if not points:
         raise ValueError("points must hold at least one image; an image with no heads is a tensor of shape (0, 2)")
-    images = [_checked_points(f"points[{i}]", heads, points[0]) for i, heads in enumerate(points)]
+    images = [_checked_points(f"points[{i}]", heads) for i, heads in enumerate(points)]
+    for i, image in enumerate(images):
+        check.tensor(f"points[{i}]", image, images[0])
     heads = torch.cat(images) if len(images) > 1 else images[0]
-    kernel = backend.takes_kernel(heads)
+    kernel = backend.takes_kernel(heads if heads.size(0) else heads.new_empty(1))  # the kernel draws empty maps too
     if sigma is None:
         sigmas = _sigmas(images, heads, _checked_range(sigma_range), kernel)
     else:
@@ -86,16 +88,16 @@ def _given_sigmas(sigma: Any, images: Sequence[Tensor], heads: Tensor) -> Tensor
     return torch.cat(list(sigma)).detach().to(heads.dtype)
 
 
-def _checked_points(name: str, points: Any, beside: Tensor | None = None) -> Tensor:
+def _checked_points(name: str, points: Any) -> Tensor:
+    if not isinstance(points, Tensor) and hasattr(points, "__array__"):
+        points = torch.from_numpy(points.__array__().astype("float32"))
     if not isinstance(points, Tensor):
-        raise TypeError(f"{name} must be a tensor (P, 2) of x, y, got {type(points).__name__}")
+        raise TypeError(f"{name} must be a tensor or an array (P, 2) of x, y, got {type(points).__name__}")
     if points.shape == (0,):
         points = points.view(0, 2)
     if points.dim() != 2 or points.size(1) != 2 or points.is_complex():
         raise ValueError(f"{name} must be a real tensor (P, 2) of x, y, got {points.dtype} {tuple(points.shape)}")
-    points = points.detach() if points.dtype == torch.float64 else points.detach().float()
-    check.tensor(name, points, beside)
-    return points
+    return points.detach() if points.dtype == torch.float64 else points.detach().float()
 
 
 def _checked_range(sigma_range: Any) -> tuple[float, float]:

@@ -73,6 +73,13 @@ def test_a_head_in_a_last_partial_cell(either):
     assert count(density[0, -1]) == pytest.approx(1, abs=1e-6)
 
 
+def test_takes_an_array_as_scipy_loads_it():
+    points = np.array([[3.0, 4.0], [20.5, 9.0]])[::-1]
+    assert_same_bits(
+        [crowdops.density_map(points, (30, 30))], [crowdops.density_map(heads("cpu", *points.tolist()), (30, 30))]
+    )
+
+
 def test_25000_heads(either):
     points = torch.rand(25_000, 2, device=either) * 1024
     assert count(crowdops.density_map(points, (1024, 1024), 2.0, 8)) == pytest.approx(25_000, rel=1e-6)
