@@ -30,6 +30,7 @@ settings.load_profile("crowdops")
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, default=40, help="random cases for each operator")
+    parser.addoption("--large", action="store_true", help="also run the cases past 2^31 elements on the executor")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -57,6 +58,14 @@ def either(request, device):
 def gpu(device):
     if not ON_GPU:
         pytest.skip("needs a GPU")
+    return device
+
+
+@pytest.fixture
+def large(device, request):
+    """The device for a case of up to 16 GB, which takes the executor minutes."""
+    if torch.cuda.mem_get_info()[0] < 16 << 30 if ON_GPU else not request.config.getoption("--large"):
+        pytest.skip("needs a large GPU, or --large")
     return device
 
 

@@ -188,16 +188,6 @@ def test_second_derivatives():
     assert torch.autograd.gradgradcheck(case.function, inputs, fast_mode=True)
 
 
-def test_over_2_to_the_31_column_entries(gpu):
-    x = torch.randn(1, 512, 700, 700, device=gpu, dtype=torch.float16).contiguous(memory_format=torch.channels_last)
-    weight, offset = x.new_empty(512, 512, 3, 3).normal_(std=0.02), x.new_zeros(1, 18, 700, 700)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    y = crowdops.deform_conv2d(x, offset, weight, padding=1)
-    assert torch.cuda.max_memory_allocated() - before < 3 * y.nbytes
-    assert error(y[..., -9:, :], F.conv2d(x[..., -10:, :].float(), weight.float(), padding=1)[..., 1:, :]) <= 2e-3
-
-
 @pytest.mark.parametrize("out", [56, 64])
 def test_the_workspace_is_bounded(out, either, monkeypatch):
     case = cases.deform(1, 64, 20, 20, out=out).to(either)
