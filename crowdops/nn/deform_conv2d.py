@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import _checks as check
-from ..ops import deform_conv2d
+from ..ops.deform_conv2d import deform_conv2d
 
 torch.fx.wrap("deform_conv2d")
 

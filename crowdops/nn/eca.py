@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ops import _checks as check
-from ..ops import eca
+from ..ops.eca import eca
 from ._fusing import is_plain
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops import counting_loss, nd_loss, ssim_loss
+from ..ops.nd_loss import nd_loss
+from ..ops.ssim import counting_loss, ssim_loss
 
 
 class _Loss(nn.Module):

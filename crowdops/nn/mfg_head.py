@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import reference
 from ..ops import _checks as check
-from ..ops import mfg_head
+from ..ops.mfg_head import mfg_head
 from ..reference._tensors import no_autocast
 from ._fusing import is_plain
 

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import _checks as check
-from ..ops import deform_conv2d, nd_conv2d, nd_loss
+from ..ops.deform_conv2d import deform_conv2d
+from ..ops.nd_conv2d import nd_conv2d
+from ..ops.nd_loss import nd_loss
 from ..reference._tensors import widen
 from ..reference.nd_loss import FORMS
 from ._fusing import is_plain

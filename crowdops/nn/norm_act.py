@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import reference
-from ..ops import norm_act
 from ..ops.backend import takes_kernel
+from ..ops.norm_act import norm_act
 from ._fusing import is_plain, is_plain_norm
 
 

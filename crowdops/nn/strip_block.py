@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import reference
 from ..ops import _checks as check
-from ..ops import strip_block
+from ..ops.strip_block import strip_block
 from ..reference.strip_block import LAYERS
 from ._fusing import is_plain, is_plain_norm
 

@@ -66,10 +66,10 @@ def counting_loss(
     The default `data_range` is about the peak of one head, since density maps lie far below 1.
     """
     pred, target, window = _checked(("pred", "target"), pred, target, data_range, window_size, sigma, padding)
-    factors = check.real("alpha", alpha, positive=False), check.real("beta", beta, positive=False)
+    alpha, beta = check.real("alpha", alpha, positive=False), check.real("beta", beta, positive=False)
     if not takes_kernel(pred):
-        return reference.counting_loss(pred, target, *factors, *window, padding)
-    return _counting((pred, target), *factors, *window, padding == "valid", _expected(pred, target))[0]
+        return reference.counting_loss(pred, target, alpha, beta, *window, padding)
+    return _counting((pred, target), alpha, beta, *window, padding == "valid", _expected(pred, target))[0]
 
 
 def _ssim(

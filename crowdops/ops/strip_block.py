@@ -50,7 +50,8 @@ def _reference(tensors: list[Tensor], pool_size: Sequence[int], eps: float) -> T
     def layer(weight: Tensor, scale: Tensor, shift: Tensor, *running: Tensor) -> Callable[[Tensor], Tensor]:
         def apply(x: Tensor) -> Tensor:
             y = F.conv2d(x, weight.to(x.dtype), padding=(weight.size(2) // 2, weight.size(3) // 2))
-            return F.batch_norm(y, *(running or (None, None)), scale, shift, training=not running, eps=eps)
+            mean, var = running or (None, None)
+            return F.batch_norm(y, mean, var, scale, shift, training=not running, eps=eps)
 
         return apply
 
