@@ -1,0 +1,1 @@
+"""Every operator, module and network beside every rival and its floor. See docs/benchmarks.md."""
