@@ -22,16 +22,26 @@ def strip_block(x: Tensor, layers: Sequence[Callable[[Tensor], Tensor]], pool_si
 
     a = to_a(x).relu()
     a = (local(a) + up(fine(_average(a, pool_size[0]))) + up(coarse(_average(a, pool_size[1])))).relu_()
-    rows, columns = strip_pool(to_b(x).relu())
+    rows, columns = _strips(to_b(x).relu())
     b = (across(columns) + down(rows)).relu_()  # upsampling a strip only repeats it
     y = (x + merge(torch.cat([from_a(a).relu(), from_b(b).relu()], 1))).relu_()
     return like(y, x)
 
 
+def _pools_adaptively(x: Tensor) -> bool:
+    """An exported adaptive pool keeps the bins of the traced size, and MPS refuses uneven bins."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or x.is_mps)
+
+
+def _strips(x: Tensor) -> tuple[Tensor, Tensor]:
+    if _pools_adaptively(x):  # unlike a mean's, its gradient keeps channels_last
+        return F.adaptive_avg_pool2d(x, (None, 1)), F.adaptive_avg_pool2d(x, (1, None))
+    return strip_pool(x)
+
+
 def _average(x: Tensor, bins: int) -> Tensor:
-    if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or x.is_mps):
+    if _pools_adaptively(x):
         return F.adaptive_avg_pool2d(x, bins)
-    # An exported adaptive pool keeps the bins of the traced size, and MPS refuses uneven bins: use matrices.
     with no_autocast(x):
         wide = widen(x)
         return (_bin_matrix(wide, 2, bins) @ wide @ _bin_matrix(wide, 3, bins).t()).to(x.dtype)
