@@ -56,7 +56,7 @@ def draw(evidence: Evidence, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)
-    axes.set_xlabel("speed-up, forward and backward")
+    axes.set_xlabel("speed-up, with the backward pass where there is one")
     axes.legend(legend.values(), [f"over {family}" for family in legend], loc="center right", frameon=False)
     chart.suptitle(f"{'The kernels' if on_gpu else 'The reference path (no kernels)'} on {title(evidence)}", size=11)
     with matplotlib.rc_context({"svg.hashsalt": "crowdops", "svg.fonttype": "none"}):  # the same results, the same file
