@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,14 +12,17 @@ from ..nn import ConvNormAct, NDConv2d
 from ..nn._fusing import is_plain, is_plain_norm
 
 GRAPHS = 8  # input shapes whose graphs are kept
-SIGHTINGS = 2  # plain calls that a shape gets before it is worth a capture
+PATIENCE = 50  # a capture costs as much as many calls, and one large photo has many tiles of one shape
 REMEMBERED = 256  # shapes whose calls are counted
 
 
-def for_inference(model: nn.Module, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
+def for_inference(
+    model: nn.Module, dtype: torch.dtype | None = None, patience: int = PATIENCE
+) -> Callable[[Tensor], Tensor]:
     """A function from images to densities that runs a private copy of `model`, as it is now, in eval mode.
 
-    `dtype` is the precision of the convolutions on CUDA: by default bf16, or fp16 before Ampere.
+    `dtype` is the precision of the convolutions on CUDA: by default bf16, or fp16 before Ampere. An input shape
+    gets `patience` plain calls there before it gets a graph.
     """
     device = next(model.parameters()).device
     model = copy.deepcopy(model).eval().requires_grad_(False)
@@ -32,14 +34,14 @@ def for_inference(model: nn.Module, dtype: torch.dtype | None = None) -> Callabl
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
     half = dtype in (torch.bfloat16, torch.float16)
     for layer in model.modules():
-        if half and isinstance(layer, ConvNormAct):  # or autocast would cast these in every call
+        if half and isinstance(layer, ConvNormAct) and is_plain(layer.conv, nn.Conv2d):  # or autocast casts each time
             layer.conv.weight.data = layer.conv.weight.data.to(dtype)
 
     def run(images: Tensor) -> Tensor:
         with torch.no_grad(), torch.autocast("cuda", dtype if half else None, enabled=half, cache_enabled=False):
             return model(images)
 
-    return Replay(run)
+    return Replay(run, patience)
 
 
 @torch.no_grad()
@@ -64,13 +66,18 @@ class _Graph:
 
 
 class Replay:
-    """Calls `run`, through a CUDA graph for the shapes that keep coming. All graphs share one memory pool."""
+    """Calls `run`, through a CUDA graph for the shapes that keep coming.
 
-    def __init__(self, run: Callable[[Tensor], Tensor]) -> None:
-        self._run = run
-        self._graphs: OrderedDict[object, _Graph] = OrderedDict()
+    The graphs share one memory pool, which needs them captured on one stream. They are dropped only all at once: a
+    pool shrinks no other way, and dropping one graph frees its stream's cuBLAS workspace, which the others use.
+    """
+
+    def __init__(self, run: Callable[[Tensor], Tensor], patience: int) -> None:
+        self._run, self._patience = run, patience
+        self._graphs: dict[object, _Graph] = {}
         self._sightings: dict[object, int] = {}
         self._lock = threading.Lock()
+        self._stream: torch.cuda.Stream | None = None
         self._done: torch.cuda.Event | None = None
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -80,23 +87,23 @@ class Replay:
                 if len(self._sightings) >= REMEMBERED:
                     self._sightings.clear()
                 self._sightings[key] = self._sightings.get(key, 0) + 1
-                if self._sightings[key] <= SIGHTINGS:
+                if self._sightings[key] <= self._patience:
                     return self._run(images)
-                self._graphs[key] = self._capture(images)
                 del self._sightings[key]
-                if len(self._graphs) > GRAPHS:
-                    self._graphs.popitem(last=False)
-            self._graphs.move_to_end(key)
+                if len(self._graphs) >= GRAPHS:
+                    torch.cuda.synchronize()
+                    self._graphs.clear()
+                self._graphs[key] = self._capture(images)
             return self._replay(self._graphs[key], images)
 
     def _capture(self, images: Tensor) -> _Graph:
         images = images.clone(memory_format=torch.channels_last)
         pool = next(iter(self._graphs.values())).graph.pool() if self._graphs else None
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # cuBLAS and cuDNN set themselves up for each stream
+        graph, self._stream = torch.cuda.CUDAGraph(), self._stream or torch.cuda.Stream()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):  # cuBLAS and cuDNN set themselves up for each stream
             self._run(images)
-        with torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
             density = self._run(images)
         return _Graph(graph, images, density)
 

@@ -28,7 +28,7 @@ def test_folding_removes_the_norms_of_trunk_and_backend():
 def test_graphs_replay_on_new_data_and_their_cache_is_bounded(gpu, monkeypatch):
     monkeypatch.setattr(inference, "GRAPHS", 2)
     model = randomise_norms(SPCANet(width=1 / 8)).to(gpu).eval()
-    run = inference.for_inference(model)
+    run = inference.for_inference(model, patience=2)
     images = [torch.randn(1, 3, 64, width, device=gpu) for width in (64, 72, 80, 64) for _ in range(5)]
     for x, density in [(x, run(x)) for x in images]:
         assert error(density, model(x)) <= 3e-2
