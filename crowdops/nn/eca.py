@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..ops import _checks as check
 from ..ops.eca import eca
-from ._fusing import is_plain
+from ._fusing import is_plain_conv
 
 
 class ECA(nn.Module):
@@ -27,6 +27,7 @@ class ECA(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         conv = self.conv
-        if is_plain(conv, nn.Conv1d):
+        taps = getattr(conv, "kernel_size", (0,))[0]
+        if is_plain_conv(conv, (taps,), (taps // 2,), (1,), (1,)):
             return eca(x, conv.weight, conv.bias)
         return x * conv(x.mean((2, 3)).unsqueeze(1)).sigmoid()[:, 0, :, None, None]

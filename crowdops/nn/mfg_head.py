@@ -9,7 +9,7 @@ from .. import reference
 from ..ops import _checks as check
 from ..ops.mfg_head import mfg_head
 from ..reference._tensors import no_autocast
-from ._fusing import is_plain
+from ._fusing import is_plain, is_plain_conv
 
 
 class SpatialAttention(nn.Module):
@@ -51,17 +51,22 @@ class MFG(nn.Module):
         spatial, channel, density = self.spatial, self.channel, self.density
         if (
             is_plain(spatial, SpatialAttention)
-            and is_plain(spatial.conv, nn.Conv2d)
             and is_plain(channel, ChannelAttention)
-            and is_plain(density, nn.Conv2d)
+            and _is_dot_product(spatial.conv)
+            and _is_dot_product(density)
         ):
             return mfg_head(x, spatial.conv.weight, spatial.conv.bias, channel.gamma, density.weight, density.bias)
         attended = [attention(x) for attention in (spatial, channel) if attention is not None] or [x]
         return to_density(density, sum(attended[1:], attended[0]))
 
 
+def _is_dot_product(conv: Any) -> bool:
+    return is_plain_conv(conv, (1, 1), (0, 0)) and conv.out_channels == 1 and conv.bias is not None
+
+
 def to_density(conv: Any, x: Tensor) -> Tensor:
     """The last convolution of a network, outside autocast: a sum of half-precision cells is no count."""
+    weight = getattr(conv, "weight", None)
     with no_autocast(x):
-        y = conv(x.to(conv.weight.dtype))
+        y = conv(x.to((next(conv.parameters(), x) if weight is None else weight).dtype))
     return y.to(torch.promote_types(y.dtype, torch.float32))

@@ -11,7 +11,7 @@ from ..ops.nd_conv2d import nd_conv2d
 from ..ops.nd_loss import nd_loss
 from ..reference._tensors import widen
 from ..reference.nd_loss import FORMS
-from ._fusing import is_plain
+from ._fusing import is_plain_conv
 from ._reentrant import Relay
 from .deform_conv2d import reset_like_conv2d
 
@@ -62,7 +62,7 @@ class NDConv2d(nn.Module):
         # A checkpoint's second run has no collector, yet must save the same tensors as the first.
         form = self.form if self._losses is not None or torch.is_grad_enabled() else None
         predictor, geometry = self.offset_conv, (self.stride, self.padding, self.dilation)
-        if is_plain(predictor, nn.Conv2d) and (predictor.stride, predictor.padding, predictor.dilation) == geometry:
+        if is_plain_conv(predictor, (3, 3), self.padding, self.stride, self.dilation) and predictor.bias is not None:
             y, loss = nd_conv2d(x, predictor.weight, predictor.bias, self.weight, self.bias, *geometry, form)
         else:
             offset = widen(predictor(x)).tanh()

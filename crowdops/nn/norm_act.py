@@ -28,7 +28,8 @@ class ConvNormAct(nn.Module):
         if norm is not None:
             y = conv(x)
             return norm_act(y, norm, self.pool) if is_plain_norm(norm) else reference.activate(norm(y), self.pool)
-        if is_plain(conv, nn.Conv2d) and conv.bias is not None and conv.padding_mode == "zeros" and takes_kernel(x):
+        ordinary = is_plain(conv, nn.Conv2d) and conv.bias is not None and conv.padding_mode == "zeros"
+        if ordinary and x.dim() == 4 and takes_kernel(x):
             y = F.conv2d(x, conv.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
             return norm_act(y, conv.bias, self.pool)
         return reference.activate(conv(x), self.pool)

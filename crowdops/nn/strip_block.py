@@ -9,7 +9,7 @@ from .. import reference
 from ..ops import _checks as check
 from ..ops.strip_block import strip_block
 from ..reference.strip_block import LAYERS
-from ._fusing import is_plain, is_plain_norm
+from ._fusing import is_plain, is_plain_conv, is_plain_norm
 
 KERNELS = ((1, 1), (1, 1), (3, 3), (3, 3), (3, 3), (1, 3), (3, 1), (3, 3), (3, 3), (1, 1))
 
@@ -42,11 +42,10 @@ def _fusable(layers: Sequence[Any]) -> bool:
         if not is_plain(layer, nn.Sequential) or len(layer) != 2:
             return False
         conv, norm = layer
-        if not (is_plain(conv, nn.Conv2d) and is_plain_norm(norm) and conv.bias is None):
+        if not (is_plain_conv(conv, (kh, kw), (kh // 2, kw // 2)) and is_plain_norm(norm) and conv.bias is None):
             return False
-        geometry = conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.groups, conv.padding_mode
         settings = norm.training, norm.track_running_stats, norm.eps, norm.momentum, norm.running_mean is None
         first = first or settings
-        if settings != first or geometry != ((kh, kw), (kh // 2, kw // 2), (1, 1), (1, 1), 1, "zeros"):
+        if settings != first:
             return False
     return True

@@ -24,7 +24,7 @@ def check_count(values: int, shape: Sequence[int]) -> None:
 def update_running_statistics(norms: Sequence[Any], statistics: Tensor) -> None:
     """One launch for norms that agree in their settings. `statistics` is (3, all their channels)."""
     first = norms[0]
-    if first.training and first.track_running_stats:
+    if first.training and first.track_running_stats and first.running_mean is not None:
         means, variances, counters = (
             [norm._buffers[name] for norm in norms] for name in ("running_mean", "running_var", "num_batches_tracked")
         )
