@@ -15,13 +15,17 @@ LARGEST = 1 << 24  # of a stride, padding or dilation; with it every position fi
 
 
 def tensor(name: str, value: Any, beside: Tensor | None = None) -> None:
-    """`value` is a floating-point tensor, on the device of `beside`."""
+    """`value` is a floating-point tensor, on the device of `beside`, and fp64 only if that is."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in FLOATS:
         raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {value.dtype}")
-    if beside is not None and value.device != beside.device:
+    if beside is None:
+        return
+    if value.device != beside.device:
         raise ValueError(f"{name} is on {value.device}, expected {beside.device} like the input")
+    if value.dtype == torch.float64 != beside.dtype:
+        raise TypeError(f"{name} is float64, expected at most float32 beside an input of {beside.dtype}")
 
 
 def maps(name: str, value: Any, beside: Tensor | None = None) -> None:
@@ -82,7 +86,7 @@ def choice(name: str, value: Any, options: Sequence[str]) -> int:
 def convolved(x: Tensor, weight: Tensor) -> Tensor:
     """`x` in the dtype that `Conv2d` would compute in. The kernels cast the weights as they arrange them."""
     dtype = autocast_dtype(x)
-    if dtype is not None and torch.float64 not in (x.dtype, weight.dtype):
+    if dtype is not None and x.dtype != torch.float64:
         return x if x.dtype == dtype else x.to(dtype)
     if weight.dtype != x.dtype:
         raise TypeError(f"weight is {weight.dtype}, expected {x.dtype} like the input (or use autocast)")

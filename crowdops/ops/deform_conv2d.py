@@ -28,7 +28,8 @@ def deform_conv2d(
 
     Args:
         input: (N, C, H, W).
-        offset: (N, 2·G·kh·kw, Ho, Wo): (dy, dx) of each tap of each of G offset groups, in any float dtype.
+        offset: (N, 2·G·kh·kw, Ho, Wo): (dy, dx) of each tap of each of G offset groups. It and `mask` may be
+            fp32 beside a half-precision input.
         weight: (Cout, C / groups, kh, kw).
         bias: (Cout,).
         mask: (N, G·kh·kw, Ho, Wo).

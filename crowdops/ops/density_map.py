@@ -52,8 +52,8 @@ def density_map(
     if not points:
         raise ValueError("points must hold at least one image; an image with no heads is a tensor of shape (0, 2)")
     images = [_checked_points(f"points[{i}]", heads) for i, heads in enumerate(points)]
-    for i, image in enumerate(images):
-        check.tensor(f"points[{i}]", image, images[0])
+    if any(image.device != images[0].device for image in images):
+        raise ValueError(f"points must all be on one device, got {[str(image.device) for image in images]}")
     heads = torch.cat(images) if len(images) > 1 else images[0]
     kernel = backend.takes_kernel(heads if heads.size(0) else heads.new_empty(1))  # the kernel draws empty maps too
     if sigma is None:
@@ -84,7 +84,8 @@ def _given_sigmas(sigma: Any, images: Sequence[Tensor], heads: Tensor) -> Tensor
     if not isinstance(sigma, (list, tuple)) or len(sigma) != len(images):
         raise ValueError(f"sigma must be None, a number, or a tensor (P,) for each of the {len(images)} image(s)")
     for spread, image in zip(sigma, images, strict=True):
-        check.shaped("sigma", spread, (image.size(0),), heads)
+        check.tensor("sigma", spread)
+        check.shaped("sigma", spread.to(heads.dtype), (image.size(0),), heads)
     return torch.cat(list(sigma)).detach().to(heads.dtype)
 
 

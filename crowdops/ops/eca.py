@@ -11,7 +11,7 @@ from .backend import takes_kernel
 def eca(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x * sigmoid(conv1d(mean of x over H and W))` along the channels of x (N, C, H, W), padded with zeros.
 
-    `weight` holds an odd number of values and `bias` one, in any float dtype.
+    `weight` holds an odd number of values and `bias` one. They may be fp32 beside a half-precision x.
     """
     check.maps("x", x)
     check.tensor("weight", weight, x)

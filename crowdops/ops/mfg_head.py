@@ -12,7 +12,7 @@ def mfg_head(x: Tensor, gate_weight: Tensor, gate_bias: Tensor, gamma: Tensor, w
     """`conv1x1(spatial attention + channel attention)` of x (N, C, H, W), as (N, 1, H, W) in fp32.
 
     `gate_weight` (C values) and `gate_bias` make the spatial gate, `gamma` scales the channel attention, and
-    `weight` (C values) and `bias` make the density. They may have any float dtype.
+    `weight` (C values) and `bias` make the density. They may be fp32 beside a half-precision x.
     """
     check.maps("x", x)
     check.sized("gate_weight", gate_weight, x.size(1), x)

@@ -86,6 +86,10 @@ def _checked(
     names: tuple[str, str], x: Tensor, y: Tensor, data_range: float, window_size: int, sigma: float, padding: str
 ) -> tuple[Tensor, Tensor, tuple[float, int, float]]:
     check.maps(names[0], x)
+    check.tensor(names[1], y)
+    if x.dtype != y.dtype:
+        dtype = torch.promote_types(x.dtype, y.dtype)
+        x, y = x.to(dtype), y.to(dtype)
     check.shaped(names[1], y, tuple(x.shape), x)
     window_size = check.integer("window_size", window_size, 1, LARGEST_WINDOW)
     if window_size % 2 == 0:
@@ -94,9 +98,6 @@ def _checked(
         raise ValueError(
             f"padding='valid' needs images of at least window_size={window_size} a side, got {tuple(x.shape[2:])}"
         )
-    if x.dtype != y.dtype:
-        dtype = torch.promote_types(x.dtype, y.dtype)
-        x, y = x.to(dtype), y.to(dtype)
     return x, y, (check.real("data_range", data_range), window_size, check.real("sigma", sigma))
 
 

@@ -121,7 +121,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const __grid_cons
           const auto x = packs.of[j].floats();
           sweep.store(job.grad_x, window.pixel(j), make_floats<V>([&](int i) {
                         const float own = largest.place[i] == j ? g[i] : 0.f;
-                        return scale[i] * (Sum ? own : own - sum[i] - (x[i] - mean[i]) * weighted[i]);
+                        return scale[i] *
+                               (Sum || !job.statistics ? own : own - sum[i] - (x[i] - mean[i]) * weighted[i]);
                       }));
         }
       });

@@ -43,6 +43,7 @@ def calls(device):
                     *(zeros(*shape) for shape in [(2, 17, 4, 4), (2, 54, 4, 4), (1, 18, 4, 4), (2, 18, 6, 6)]),
                     zeros(2, 18, 4, 4, device="meta"),
                     zeros(2, 18, 4, 4, dtype=torch.int32),
+                    zeros(2, 18, 4, 4, dtype=torch.float64),
                 ],
                 "mask": [zeros(2, 18, 4, 4), zeros(2, 9, 4, 5), zeros(2, 9, 4, 4, dtype=torch.bool)],
             },

@@ -49,3 +49,8 @@ def test_ties_and_nans_in_a_pool_go_as_in_pytorch(device):
     expected = evaluate(lambda x, bias: F.max_pool2d((x + bias[:, None, None]).relu(), 2, ceil_mode=True), inputs)
     for a, b in zip(found, expected, strict=True):
         torch.testing.assert_close(a, b, equal_nan=True)
+
+
+def test_an_infinite_input_that_the_relu_cuts_gets_no_gradient(device):
+    x = torch.tensor([-torch.inf, 1], device=device).view(1, 1, 1, 2)
+    assert evaluate(ops.norm_act, [x, x.new_zeros(1)], needs=[0])[1][0, 0, 0, 0] == 0
