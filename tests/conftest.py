@@ -41,9 +41,9 @@ def _cpu_takes_the_reference():
 
 @pytest.fixture
 def device():
-    """The device whose tensors go through the kernels, with TF32 off."""
+    """The device whose tensors go through the kernels, with TF32 off and cuDNN deterministic."""
     torch.manual_seed(0)
-    with crowdops.use_reference(False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with crowdops.use_reference(False), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield torch.device("cuda" if ON_GPU else "cpu")
 
 

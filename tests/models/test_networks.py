@@ -88,7 +88,7 @@ def test_trains_through_the_kernels(network, operators, crops, device):
     model = network(width=1 if device.type == "cuda" else 1 / 16).to(device)
     images, heads = crops[0].to(device), [points.to(device) for points in crops[1]]
 
-    def step(model):
+    def step(model, images=images):
         model.zero_grad()
         with collect_nd_loss(model) as nd:
             density = model(images)
@@ -105,7 +105,12 @@ def test_trains_through_the_kernels(network, operators, crops, device):
     optimiser = torch.optim.Adam(model.parameters(), 1e-4 if device.type == "cuda" else 3e-3)
     loss, gradient = first = step(model)
     assert error(loss, expected[0]) <= 1e-5
-    assert error(gradient, expected[1]) <= 1e-4
+    if device.type == "cuda":  # at full width some ReLUs and pools always sit on a kink: judge by the reference's error
+        with crowdops.use_reference():
+            exact = step(copy.deepcopy(model).double(), images.double())[1]
+        assert error(gradient, exact) <= max(1e-4, 10 * error(expected[1], exact))
+    else:
+        assert error(gradient, expected[1]) <= 1e-4
     for _ in range(8):
         optimiser.step()
         loss, _ = step(model)

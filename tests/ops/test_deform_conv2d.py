@@ -191,6 +191,7 @@ def test_second_derivatives():
 @pytest.mark.parametrize("out", [56, 64])
 def test_the_workspace_is_bounded(out, either, monkeypatch):
     case = cases.deform(1, 64, 20, 20, out=out).to(either)
+    evaluate(case.function, case.inputs)  # cuBLAS allocates on first use
     unbounded = max(allocations(lambda: evaluate(case.function, case.inputs)))
     set_workspace(monkeypatch, 1 << 16)
     assert max(allocations(lambda: evaluate(case.function, case.inputs))) < unbounded / 3
@@ -202,6 +203,7 @@ def test_no_work_for_gradients_that_nobody_needs(device):
     def work(*needs):
         return len(allocations(lambda: evaluate(case.function, case.inputs, needs)))
 
+    work(0, 1, 2)  # cuBLAS allocates on first use
     assert work(3) < work(1) < work(1, 2) < work(0, 1, 2)  # bias, offset, and weight, and input
 
 

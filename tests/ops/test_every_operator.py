@@ -94,18 +94,16 @@ def test_each_gradient_alone(name, device):
 
 def test_repeats_bit_for_bit(name, device):
     case = OPERATORS[name](*SHAPE).to(device, view="channels_last")
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        first = evaluate(case.function, case.inputs)
-        for _ in range(3):
-            assert_same_bits(evaluate(case.function, case.inputs), first)
+    first = evaluate(case.function, case.inputs)
+    for _ in range(3):
+        assert_same_bits(evaluate(case.function, case.inputs), first)
 
 
 def test_a_graph_can_be_used_twice(name, device):
     case = OPERATORS[name](*SHAPE).to(device)
     leaves = [x.requires_grad_() for x in case.inputs]
     loss = as_tuple(case.function(*leaves))[0].square().sum()
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        assert_same_bits(torch.autograd.grad(loss, leaves, retain_graph=True), torch.autograd.grad(loss, leaves))
+    assert_same_bits(torch.autograd.grad(loss, leaves, retain_graph=True), torch.autograd.grad(loss, leaves))
 
 
 def test_empty_batch(name, either):
