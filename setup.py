@@ -34,8 +34,14 @@ def toolkit_root(nvcc: str) -> Path:
 
 
 def default_architectures(nvcc: str) -> str:
+    """Those of the visible GPUs, or else all. The last one's PTX serves GPUs that are newer than nvcc."""
     known = ask(nvcc, "--list-gpu-code").split()
-    return ";".join(arch for arch in ARCHITECTURES if f"sm_{arch.replace('.', '')}" in known) + "+PTX"
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = sorted({torch.cuda.get_device_capability(i) for i in range(visible)})
+    wanted = [f"{major}.{minor}" for major, minor in gpus if (major, minor) >= (7, 5) and f"sm_{major}{minor}" in known]
+    if not gpus or len(wanted) < len(gpus):
+        wanted = [arch for arch in ARCHITECTURES if f"sm_{arch.replace('.', '')}" in known]
+    return ";".join(wanted) + "+PTX"
 
 
 def build_arguments(nvcc: str) -> dict[str, object]:
@@ -44,7 +50,7 @@ def build_arguments(nvcc: str) -> dict[str, object]:
         sys.exit(f"crowdops needs nvcc 11.8 or newer, and {nvcc} is {release[0]}. Set CUDA_HOME to a newer toolkit.")
     root = toolkit_root(nvcc)
     os.environ["CUDA_HOME"] = str(root)  # read when cpp_extension is imported
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
         os.environ["TORCH_CUDA_ARCH_LIST"] = default_architectures(nvcc)
     from torch.utils import cpp_extension
 
