@@ -158,7 +158,7 @@ NEAR_MISSES = {
     ),
     "hard sigmoid": (lambda: PooledECA(gate=nn.Hardsigmoid), "other outputs"),
     "max-pool": (lambda: PooledECA(pool=nn.AdaptiveMaxPool2d), "other outputs"),
-    "circular padding": (lambda: PooledECA(padding_mode="circular"), "other outputs"),
+    "circular padding": (lambda: PooledECA(padding_mode="circular"), "pads with zeros"),
     "even kernel": (lambda: PooledECA(4), "must be odd"),
     "a shortcut": (lambda: variant(lambda self, x: x + x * self.weights(x)), "other outputs"),
     "only the weights": (lambda: variant(PooledECA.weights), "input's shape"),

@@ -50,6 +50,8 @@ def _eca(old: Any) -> nn.Module:
     conv = old._modules.get("conv")
     if type(conv) is not nn.Conv1d:
         raise Mismatch("it has no plain Conv1d named conv")
+    if conv.padding_mode != "zeros":
+        raise Mismatch(f"its padding is {conv.padding_mode}, and our kernel pads with zeros")
     new = ECA(1, conv.kernel_size[0])
     new.conv = conv
     return new
