@@ -94,18 +94,18 @@ def test_a_gpus_results_replace_the_list_of_targets(tmp_path):
 
 def with_a_crash():
     case = cases.nd_loss((1, 18, 3, 3))
-    return [replace(case, contenders=(Contender("crash", partial(os._exit, 9)), *case.contenders))]
+    return [replace(case, contenders=(*case.contenders, Contender("crash", partial(os._exit, 9))))]
 
 
 def test_a_run_outlives_a_crash_and_is_cut_at_its_deadline(tmp_path):
     results, path = Results.begin(CPU, 0), tmp_path / "results.json"
-    jobs = runner.pending(results, with_a_crash())
+    jobs = runner.pending(results, with_a_crash())[::-1]  # the crash first
     go = partial(runner.run, results, with_a_crash, jobs, CPU, budget=0, save=partial(results.write, path))
     assert go(seconds=0.01) == 3 and not path.exists()
     assert go(seconds=300) == 0
 
     saved = Results.read(path)
-    crash, ours, plain = next(iter(saved.measurements.values())).values()
+    crash, plain, ours = next(iter(saved.measurements.values())).values()
     assert crash.problem == "its process died with status 9" and ours.eager > 0 and plain.eager > 0
     assert runner.pending(saved, with_a_crash()) == [] and saved.limits["bandwidth"] > 0
 
