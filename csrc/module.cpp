@@ -1,4 +1,8 @@
 // The Python module. Importing it registers the operators; it exposes only what is no tensor operator.
+
+// torch 2.11 makes every header that it ships refuse this macro, pybind11's too. This file uses nothing of torch.
+#undef TORCH_TARGET_VERSION
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

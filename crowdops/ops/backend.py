@@ -18,8 +18,10 @@ _EXECUTOR = os.environ.get("CROWDOPS_TEST_EXECUTOR")  # the tests' host build of
 def _load() -> tuple[ModuleType | None, str | None]:
     if _EXECUTOR:
         spec = importlib.util.spec_from_file_location("_C", _EXECUTOR)
-        assert spec is not None
-        return importlib.util.module_from_spec(spec), None
+        assert spec is not None and spec.loader is not None
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module, None
     if torch.version.cuda is None:
         return None, "this torch is not a CUDA build"
     if importlib.util.find_spec("crowdops._C") is None:
