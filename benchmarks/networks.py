@@ -56,7 +56,7 @@ def network(kind: type[DensityModel], shape: Shape, *, training: bool, dtype: st
         build = job(partial(_plain, kind, layout == "nchw"), plain.CountingLoss)
         return Contender(name, build, dtype=dtype, layout=layout, capturable=kind is not SPCANet)  # as torchvision
 
-    ready = None if training else partial(for_inference, dtype=DTYPES[dtype])  # which replays graphs of its own
+    ready = None if training else partial(for_inference, dtype=DTYPES[dtype], patience=0)  # with graphs of its own
     contenders = (
         Contender(OURS, job(kind, CountingLoss), finish=ready, capturable=training),
         rival(PLAIN_FP32, "fp32", "nchw"),
