@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..nn import MFG
 from ..ops import _checks as check
+from ..ops.norm_act import norm_act
 from ..reference._tensors import no_autocast
 from . import _parts as parts
 from .base import DensityModel
@@ -83,7 +84,7 @@ class MGANet(DensityModel):
             x = layer(x)
             if i in (CONV3_3, CONV4_3):
                 taps.append(x)
-                x = F.max_pool2d(x, 2, ceil_mode=True)
+                x = norm_act(x, x.new_zeros(x.size(1)), pool=True)  # after a ReLU, only a pool, but one without indices
         (f3, f4), f5 = taps, x
         if self.levels > 0:
             f3, f4 = self.fuse[0](f3, f4), self.fuse[1](f4, f5)

@@ -51,6 +51,8 @@ MODULES = {
     "CountingLoss": lambda: Loss(crowdops.nn.CountingLoss(data_range=1)),
 }
 NETWORKS = {name: lambda name=name: getattr(models, name)(width=1 / 32) for name in ("SPCANet", "MGANet", "CSRNet")}
+# torch 2.11 ties every graph with a max_pool2d in it to even or to odd sizes.
+OTHER_IMAGES = (3, 3, 75, 58) if torch.__version__ >= "2.14" else (3, 3, 82, 51)
 BUILDERS = MODULES | NETWORKS
 everything = pytest.mark.parametrize("name", BUILDERS)
 
@@ -61,7 +63,7 @@ def build(name, device):
     for key, parameter in module.named_parameters():
         if "offset_conv" in key or "gamma" in key:
             nn.init.normal_(parameter, std=0.1)
-    shapes = [(2, 3, 50, 67), (3, 3, 75, 58)] if name in NETWORKS else [(2, 8, 9, 12), (3, 8, 13, 10)]
+    shapes = [(2, 3, 50, 67), OTHER_IMAGES] if name in NETWORKS else [(2, 8, 9, 12), (3, 8, 13, 10)]
     return module.to(device), lambda size=0: torch.randn(shapes[size], device=device) / 2
 
 
