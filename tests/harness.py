@@ -103,14 +103,18 @@ def errors(case, found, expected):
     return [error(*pair) for pair in zip(joined(case, found), joined(case, expected), strict=True)]
 
 
-def assert_agrees(case):
-    expected = exact(case)
+def judge(case, expected):
+    """Each result's error, with its bar."""
     found = errors(case, evaluate(case.function, case.inputs), expected)
     bars = [case.bar] * len(found)
     if case.rounds_inside and case.inputs[0].dtype != torch.float32:
         with crowdops.use_reference():
             bars = [max(case.bar, 1.5 * e) for e in errors(case, evaluate(case.function, case.inputs), expected)]
-    assert all(e <= bar for e, bar in zip(found, bars, strict=True)), (found, bars)
+    return list(zip(found, bars, strict=True))
+
+
+def assert_agrees(case):
+    assert not [(i, e, bar) for i, (e, bar) in enumerate(judge(case, exact(case))) if e > bar]
 
 
 def assert_same_bits(first, second):

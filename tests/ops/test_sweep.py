@@ -9,7 +9,7 @@ import torch
 import crowdops
 
 from .. import cases
-from ..harness import BARS, VIEWS, Case, errors, evaluate, exact
+from ..harness import BARS, VIEWS, Case, errors, exact, judge
 
 
 def channels(rng):
@@ -106,7 +106,7 @@ def sensitivities(case, expected):
 @pytest.mark.parametrize("name", DRAWS)
 def test_sweep(name, device, request, monkeypatch):
     """A result meets its bar, unless it is so ill-conditioned (a lone sum that cancels, a sample on a kink) that one
-    rounding of the inputs moves the exact result as far."""
+    rounding of the inputs moves the exact result at least half as far."""
     count, ill_conditioned = request.config.getoption("--sweep"), 0
     for seed in range(count):
         rng = random.Random(f"{name} {seed}")
@@ -121,9 +121,9 @@ def test_sweep(name, device, request, monkeypatch):
             for x in case.inputs
         ]
         expected = exact(case)
-        found = errors(case, evaluate(case.function, case.inputs), expected)
-        if max(found) > case.bar:
+        verdicts = judge(case, expected)
+        if any(e > bar for e, bar in verdicts):
             ill_conditioned += 1
-            bars = [max(case.bar, 2 * moved) for moved in sensitivities(case, expected)]
-            assert all(e <= bar for e, bar in zip(found, bars, strict=True)), f"seed {seed}: {found} against {bars}"
+            for (e, bar), moved in zip(verdicts, sensitivities(case, expected), strict=True):
+                assert e <= max(bar, 2 * moved), f"seed {seed}"
     print(f"{name}: {count} cases, {ill_conditioned} ill-conditioned")
