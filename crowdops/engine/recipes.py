@@ -24,6 +24,8 @@ class Recipe:
             tell how crowded it is, and normalising by them blurs the counts.
         softplus: whether the model ends in one.
         rescale: bring a pretrained trunk without norms to the activations of one with them.
+        tiled: a new SPCANet or MGANet counts in tiles of the crop's size. Its pooling and attention span their whole
+            input, and miscount one of another size than they were trained on.
         init_deviation: draw the convolutions after the trunk from a normal distribution with this deviation.
         clip: the longest gradient that is applied.
     """
@@ -43,6 +45,7 @@ class Recipe:
     settle: float = 0.0
     softplus: bool = False
     rescale: bool = False
+    tiled: bool = False
     init_deviation: float | None = None
     clip: float | None = None
 
@@ -73,6 +76,7 @@ FAST = Recipe(
     settle=0.9,
     softplus=True,
     rescale=True,
+    tiled=True,
 )
 SMALL = replace(FAST, rate=2e-3, batch=4, steps=10_000, freeze=2)
 ADAMW = replace(FAST, optimiser="adamw", rate=3e-4, settle=0.0)

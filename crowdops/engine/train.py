@@ -26,6 +26,7 @@ from crowdops.engine.distributed import World, join_world
 from crowdops.engine.evaluate import choose_settings
 from crowdops.engine.files import require_new
 from crowdops.engine.plan import MAX_SHORT_SIDE, Plan, fingerprint
+from crowdops.engine.recipes import Recipe
 from crowdops.engine.trainer import Trainer
 from crowdops.models.base import CountSettings, DensityModel
 from crowdops.models.pretrained import load_trunk, read_vgg16
@@ -98,6 +99,8 @@ def _build_model(plan: Plan) -> DensityModel:
         except (TypeError, ValueError) as error:
             raise InputError(f"cannot build {plan.architecture} with {plan.arguments}: {error}") from error
         model.settings = CountSettings(max_short_side=MAX_SHORT_SIDE)
+        if recipe.tiled and plan.architecture != "csrnet":
+            model.settings = replace(model.settings, **_crop_tiles(recipe))
         if recipe.init_deviation is not None:
             for name, layer in model.named_modules():
                 if isinstance(layer, nn.Conv2d) and not name.startswith("trunk."):
@@ -110,6 +113,12 @@ def _build_model(plan: Plan) -> DensityModel:
         raise InputError("--freeze needs pretrained weights to keep")
     model.settings = replace(model.settings, **plan.settings)
     return model
+
+
+def _crop_tiles(recipe: Recipe) -> dict[str, Any]:
+    """The settings for tiles of the crop's size, with a sixth of it as their margin."""
+    crop = recipe.augmentation.crop
+    return {"tile": crop // 16 * 16, "margin": crop // 96 * 16}
 
 
 class _Run:
@@ -192,9 +201,9 @@ class _Run:
     def _validate(self, model: DensityModel) -> list[dict[str, Any]]:
         """Score the held-back photos, and let them choose the tiling unless the plan does."""
         candidates = [model.settings]
-        crop = self.plan.recipe.augmentation.crop // 16 * 16
-        if 96 <= crop < model.settings.tile and not {"tile", "margin"} & self.plan.settings.keys():
-            candidates.append(replace(model.settings, tile=crop, margin=crop // 96 * 16))
+        if not {"tile", "margin"} & self.plan.settings.keys():
+            tilings = {"tile": CountSettings.tile, "margin": CountSettings.margin}, _crop_tiles(self.plan.recipe)
+            candidates += [other for each in tilings if (other := replace(model.settings, **each)) != candidates[0]]
         return [asdict(metrics) for metrics in choose_settings(model, candidates, self.held_back)]
 
     def _save(self, trainer: Trainer, position: Position) -> None:

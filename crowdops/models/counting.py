@@ -1,7 +1,9 @@
 """From one photo to its density map, tile by tile. `model.count`, `crowdops count` and `crowdops eval` all end here."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise, product
 from math import ceil
 
 import numpy as np
@@ -12,6 +14,9 @@ from torch import Tensor
 from crowdops.data.images import ImageLike, read_image, resize
 from crowdops.data.region import Region
 from crowdops.models.base import CountSettings, DensityModel
+
+# Small tiles go through the model together: as many as suit a CPU's cache, or keep a GPU busy.
+CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 384**2, 1024**2
 
 
 @dataclass(frozen=True)
@@ -63,18 +68,18 @@ def prepare(image: Image.Image, model: DensityModel, region: Region | None = Non
 
 
 def tile_spans(length: int, settings: CountSettings) -> list[tuple[slice, slice]]:
-    """Cut one axis into (window, own) pixel spans. The own spans cover it once; the windows add the margins."""
-    if length <= settings.tile:
-        return [(slice(0, length), slice(0, length))]
-    margin = settings.margin
-    inner = length - 2 * margin
-    step = 16 * ceil(inner / ceil(inner / (settings.tile - 2 * margin)) / 16)
-    spans = []
-    for start in range(0, inner, step):
-        stop = min(start + step + 2 * margin, length)
-        own = slice(start + margin if start else 0, stop - margin if stop < length else length)
-        spans.append((slice(start, stop), own))
-    return spans
+    """Cut one axis into (window, own) pixel spans. The own spans cover it once; the windows add the margins.
+
+    The last window moves back to be as long as the others, since a model with global context depends on that length.
+    """
+    tile, margin = settings.tile, settings.margin
+    last = max(0, 16 * ceil((length - tile) / 16))
+    starts = [*range(0, last, tile - 2 * margin), last]
+    borders = [0, *(start + tile - margin for start in starts[:-1]), length]
+    return [
+        (slice(start, min(start + tile, length)), slice(*own))
+        for start, own in zip(starts, pairwise(borders), strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -88,12 +93,18 @@ def tiled_density(photo: Prepared, model: DensityModel, forward: Callable[[Tenso
     pixels = photo.pixels.to(parameter.device, non_blocking=parameter.is_cuda)
     height, width = pixels.shape[:2]
     density = torch.empty(ceil(height / stride), ceil(width / stride), dtype=torch.float32, device=parameter.device)
-    for rows, own_rows in tile_spans(height, settings):
-        for columns, own_columns in tile_spans(width, settings):
-            window = pixels[None, rows, columns].permute(0, 3, 1, 2)
-            tile = forward(settings.normalise(window / 255).to(parameter.dtype))[0, 0]
-            own = tile[cells(own_rows, rows.start), cells(own_columns, columns.start)]
-            density[cells(own_rows), cells(own_columns)] = own
+    by_shape = defaultdict(list)
+    for (rows, own_rows), (columns, own_columns) in product(tile_spans(height, settings), tile_spans(width, settings)):
+        window = pixels[rows, columns]
+        source = cells(own_rows, rows.start), cells(own_columns, columns.start)
+        by_shape[window.shape].append((window, source, (cells(own_rows), cells(own_columns))))
+    size = max(1, (CPU_BATCH_PIXELS if pixels.is_cpu else GPU_BATCH_PIXELS) // settings.tile**2)
+    for tiles in by_shape.values():
+        for first in range(0, len(tiles), size):
+            windows, sources, places = zip(*tiles[first : first + size], strict=True)
+            images = settings.normalise(torch.stack(windows).permute(0, 3, 1, 2) / 255)
+            for tile, source, place in zip(forward(images.to(parameter.dtype))[:, 0], sources, places, strict=True):
+                density[place] = tile[source]
     return density
 
 

@@ -14,7 +14,7 @@ from crowdops.engine.counter import Counter
 from crowdops.engine.overlay import overlay
 from crowdops.models import CSRNet, MGANet, SPCANet
 from crowdops.models.base import CountSettings
-from crowdops.models.counting import Count
+from crowdops.models.counting import Count, tile_spans
 
 from ..data.synthetic import crowd, write_photo
 from . import tiny
@@ -27,6 +27,14 @@ def test_tiles_count_each_cell_once(height, width, inner, margin):
     tiled = tiny.Brightness(tile=16 * (inner + 2 * margin), margin=16 * margin)
     assert torch.equal(tiled.count(image).density, tiny.Brightness().count(image).density)
     assert tiled.longest <= tiled.settings.tile
+
+
+@pytest.mark.parametrize("length", [193, 208, 209, 320, 1000])
+def test_every_window_has_the_tiles_length_to_within_its_alignment(length):
+    for window, own in tile_spans(length, CountSettings(tile=192, margin=32)):
+        assert 176 < window.stop - window.start <= 192
+        assert own.start == 0 or own.start - window.start >= 32
+        assert own.stop == length or window.stop - own.stop >= 32
 
 
 def test_a_4000_by_6000_photo_is_counted_in_bounded_pieces():

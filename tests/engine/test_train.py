@@ -156,6 +156,15 @@ def test_training_needs_no_test_split_and_tells_no_paths(dataset, tmp_path):
     assert str(tmp_path).encode() not in (tmp_path / "run/model.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("architecture", "recipe", "tile"),
+    [("spcanet", FAST, 32), ("csrnet", FAST, 1024), ("spcanet", PAPERS["spcanet"], 1024)],
+)
+def test_a_network_with_global_context_counts_in_tiles_of_its_crops(dataset, tmp_path, architecture, recipe, tile):
+    train(tiny.plan(dataset, recipe, 1, architecture=architecture), tmp_path / "run", "cpu")
+    assert crowdops.load(tmp_path / "run").settings.tile == tile
+
+
 def test_fine_tuning_keeps_frozen_layers_statistics_and_settings(dataset, tmp_path):
     start = tiny.model()
     start.settings = replace(start.settings, scale=0.75)
