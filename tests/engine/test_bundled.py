@@ -1,0 +1,42 @@
+"""The bundled model, which also pins version 1 of the checkpoint format."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import crowdops
+from crowdops.data.datasets import read_dataset
+from crowdops.engine.checkpoint import Checkpoint, locate
+from crowdops.models.base import CountSettings
+
+
+def test_a_version_1_checkpoint_opens_whole_and_repeats_its_count():
+    # If the bundled model is ever replaced, keep this file among the tests.
+    checkpoint = Checkpoint.read("spcanet-small")
+    model = checkpoint.model
+    assert locate("spcanet-small").stat().st_size <= 6_000_000
+    assert model.arguments == {"width": 0.25, "deformable": 2, "strip_pooling": True, "eca": True, "softplus": True}
+    assert model.settings == CountSettings((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 1.0, 2048, 192, 32)
+    assert checkpoint.training["position"]["step"] == 7172
+    y, x = np.mgrid[:210, :250]
+    pattern = (127 + 100 * np.sin(x / 2 + np.sin(y / 7)) * np.cos(y / 2.5)).astype(np.uint8)
+    assert model.count(pattern).count == pytest.approx(168.78, rel=1e-4)
+
+
+@pytest.mark.parametrize("part", "AB")
+def test_it_counts_real_crowds(shanghaitech, part):
+    model, samples = crowdops.load("spcanet-small"), read_dataset(shanghaitech / f"part_{part}")[:3]
+    total = sum(model.count(sample.image).count for sample in samples)
+    assert total == pytest.approx(sum(len(sample.points) for sample in samples), rel=0.25)
+
+
+def test_the_example_fine_tunes_it(tmp_path, monkeypatch, capsys):
+    example = Path(__file__).parents[2] / "examples/train_on_own_photos.py"
+    monkeypatch.setattr(sys, "argv", [str(example), "--steps", "30", "--out", str(tmp_path / "run")])
+    runpy.run_path(str(example), run_name="__main__")
+    before, after = map(float, re.findall(r"MAE ([\d.]+)", capsys.readouterr().out))
+    assert after < before / 2
