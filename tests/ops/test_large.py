@@ -13,7 +13,7 @@ def test_over_2_to_the_31_column_entries(large):
     x = torch.randn(1, 700, 700, 512, device=large).permute(0, 3, 1, 2)
     weight, offset, found = torch.randn(512, 128, 3, 3, device=large), x.new_zeros(1, 18, 700, 700), []
     largest = max(allocations(lambda: found.append(crowdops.deform_conv2d(x, offset, weight, padding=1))))
-    assert largest <= x.nbytes + (2 << 20)  # the GPU's allocator rounds up
+    assert largest <= 9 * (512 // 9 + 8) * x[:, 0].nbytes + (2 << 20)  # a ninth of the channels, to a whole vector
     expected = F.conv2d(x[..., -4:, :].double(), weight.double(), padding=1, groups=4)
     assert error(found[0][..., -3:, :], expected[..., 1:, :]) <= 1e-5
 
