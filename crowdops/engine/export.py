@@ -4,7 +4,7 @@ import json
 import logging
 import warnings
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,12 +18,11 @@ from crowdops.engine.inference import fold_norms
 from crowdops.models.base import DensityModel
 
 TRACED_SHAPE = (2, 3, 200, 232)
-CHECKED_SHAPES = ((1, 3, 29, 31), (1, 3, 267, 181))
 TOLERANCE = 1e-3  # The summed error of the cells, over their summed size.
 
 
 class _Deployed(nn.Module):
-    """RGB in 0..1 to densities and counts."""
+    """RGB in 0..1 to densities."""
 
     def __init__(self, model: DensityModel) -> None:
         super().__init__()
@@ -32,29 +31,34 @@ class _Deployed(nn.Module):
             nn.Buffer(torch.tensor(values).view(3, 1, 1)) for values in (model.settings.mean, model.settings.std)
         )
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        density = self.model((images - self.mean) / self.std)
-        return density, density.sum((1, 2, 3))
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model((images - self.mean) / self.std)
 
 
 def export_onnx(model: DensityModel, path: Path) -> None:
-    """Write `model` with a dynamic batch, height and width, once ONNX Runtime has matched it at two other sizes.
+    """Write `model` and its tiling for any batch, height and width, once ONNX Runtime has matched it at two sizes.
 
     The input `images` is (N,3,H,W) RGB in 0..1. The outputs are `density` (N,1,h,w) and `count` (N).
     """
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
         raise InputError(f"export needs {', '.join(missing)}: pip install 'crowdops[onnx]'")
+    from crowdops.engine.onnx_tiling import add_tiling
+
+    description = json.dumps({"stride": model.stride} | asdict(model.settings))
     model = deepcopy(model).cpu().float().eval().requires_grad_(False)
+    model.settings = replace(model.settings, scale=1.0, max_short_side=None)  # The graph does not resize.
     fold_norms(model)
     deployed = _Deployed(model).eval()
     with crowdops.use_reference(), torch.no_grad():
         program = _trace(deployed)
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with the paths of the exporting machine.
-        program.model.metadata_props["crowdops"] = json.dumps({"stride": model.stride} | asdict(model.settings))
+        program.model.metadata_props["crowdops"] = description
+        proto = program.model_proto
+        add_tiling(proto, model.settings, model.stride)
         with atomic(path) as scratch:
-            scratch.write_bytes(program.model_proto.SerializeToString())
-            _check(deployed, scratch)
+            scratch.write_bytes(proto.SerializeToString())
+            _check(model, scratch)
 
 
 def _trace(deployed: _Deployed) -> torch.onnx.ONNXProgram:
@@ -67,8 +71,8 @@ def _trace(deployed: _Deployed) -> torch.onnx.ONNXProgram:
             program = torch.onnx.export(
                 deployed,
                 (torch.zeros(TRACED_SHAPE),),
-                input_names=["images"],
-                output_names=["density", "count"],
+                input_names=["window"],
+                output_names=["tile_density"],
                 dynamic_shapes=({0: "batch", 2: "height", 3: "width"},),
                 opset_version=18,
                 dynamo=True,
@@ -80,17 +84,13 @@ def _trace(deployed: _Deployed) -> torch.onnx.ONNXProgram:
     return program
 
 
-def _check(deployed: _Deployed, path: Path) -> None:
+def _check(model: DensityModel, path: Path) -> None:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
-    for shape in CHECKED_SHAPES:
-        images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        expected, actual = (
-            deployed(images)[0],
-            torch.from_numpy(session.run(["density"], {"images": images.numpy()})[0]),
-        )
+    for height, width in ((29, 31), (67, model.settings.tile + 43)):
+        image = torch.randint(256, (1, 3, height, width), generator=torch.Generator().manual_seed(0)) / 255
+        expected = model.count(image).density
+        actual = torch.from_numpy(session.run(["density"], {"images": image.numpy()})[0][0, 0])
         if actual.shape != expected.shape or not (actual - expected).abs().sum() <= TOLERANCE * expected.abs().sum():
-            raise RunError(
-                f"the exported model differs from the original at {shape[3]}x{shape[2]}; nothing was written"
-            )
+            raise RunError(f"the exported model differs from the original at {width}x{height}; nothing was written")

@@ -18,13 +18,14 @@ from . import tiny
 @pytest.mark.parametrize("architecture", [SPCANet, MGANet, CSRNet])
 def test_onnx_runtime_repeats_the_counts_at_any_size(tmp_path, architecture):
     model, path = tiny.model(architecture), tmp_path / "model.onnx"
-    model.settings = CountSettings((0.1, 0.2, 0.3), (0.3, 0.2, 0.4))
+    model.settings = CountSettings((0.1, 0.2, 0.3), (0.3, 0.2, 0.4), tile=176, margin=16)
     export.export_onnx(model, path)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    onnx.checker.check_model(path)
+    assert [(opset.domain, opset.version) for opset in onnx.load(path).opset_import] == [("", 18)]
     assert b"crowdops/" not in path.read_bytes()
     session = onnxruntime.InferenceSession(path)
     assert json.loads(session.get_modelmeta().custom_metadata_map["crowdops"])["stride"] == model.stride
-    for size in ((5, 7), (17, 23), (29, 31), (64, 64), (333, 170)):
+    for size in ((5, 7), (17, 23), (29, 31), (64, 64), (333, 170), (177, 464)):
         photos = [np.array(crowd(size, seed=seed)[0]) for seed in range(3)]
         density, counts = session.run(None, {"images": np.stack(photos).transpose(0, 3, 1, 2) / np.float32(255)})
         expected = torch.stack([model.count(photo).density for photo in photos])
