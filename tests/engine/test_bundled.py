@@ -27,11 +27,12 @@ def test_a_version_1_checkpoint_opens_whole_and_repeats_its_count():
     assert model.count(pattern).count == pytest.approx(168.78, rel=1e-4)
 
 
-@pytest.mark.parametrize("part", "AB")
-def test_it_counts_real_crowds(shanghaitech, part):
-    model, samples = crowdops.load("spcanet-small"), read_dataset(shanghaitech / f"part_{part}")[:3]
-    total = sum(model.count(sample.image).count for sample in samples)
-    assert total == pytest.approx(sum(len(sample.points) for sample in samples), rel=0.25)
+@pytest.mark.parametrize(("part", "every"), [("A", 20), ("B", 40)])
+def test_on_real_crowds_it_halves_the_error_of_the_best_constant(shanghaitech, part, every):
+    model, samples = crowdops.load("spcanet-small"), read_dataset(shanghaitech / f"part_{part}")[::every]
+    true = np.array([len(sample.points) for sample in samples])
+    counted = np.array([model.count(sample.image).count for sample in samples])
+    assert np.abs(counted - true).mean() < np.abs(np.median(true) - true).mean() / 2
 
 
 def test_the_example_fine_tunes_it(tmp_path, monkeypatch, capsys):
