@@ -127,9 +127,13 @@ void Call::expect_maps(const Tensor& tensor, const char* name, Shape s, std::opt
 }
 
 Tensor Call::empty(Sizes sizes, DType dtype, bool last) const {
+  return allocate(sizes, DenseStrides(sizes, last).of, dtype);
+}
+
+Tensor Call::allocate(Sizes sizes, const int64_t* strides, DType dtype) const {
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), DenseStrides(sizes, last).of, code_of(dtype), device_type(),
-                               device_, &handle) != AOTI_TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, code_of(dtype), device_type(), device_, &handle) !=
+      AOTI_TORCH_SUCCESS) {
     // The stable ABI reports only that the allocation failed. Batch-size finders look for these first words.
     throw std::runtime_error("CUDA out of memory. crowdops could not allocate a tensor of shape " + describe(sizes));
   }
@@ -151,7 +155,10 @@ Tensor Call::zeros(Shape shape, DType dtype, bool last) const {
 
 MaybeTensor Call::gradient(const MaybeTensor& tensor, int64_t needs, int index) const {
   if (!tensor || !(needs >> index & 1)) return std::nullopt;
-  return empty(tensor->sizes(), dtype_of(*tensor), is_channels_last(*tensor));
+  const bool last = is_channels_last(*tensor);
+  // The very same strides where that is possible: DDP compares even those of axes of size 1.
+  if (is_dense(*tensor, last)) return allocate(tensor->sizes(), tensor->strides().data(), dtype_of(*tensor));
+  return empty(tensor->sizes(), dtype_of(*tensor), last);
 }
 
 Tensor Call::dense(const Tensor& tensor, bool last) const {

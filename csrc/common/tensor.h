@@ -97,6 +97,8 @@ class Call {
   Stream stream() const { return stream_; }
 
  private:
+  Tensor allocate(Sizes sizes, const int64_t* strides, DType dtype) const;
+
   int32_t device_;
   DeviceGuard guard_;
   Stream stream_;

@@ -167,6 +167,7 @@ def process_group(monkeypatch):
 
 
 @everything
+@pytest.mark.filterwarnings("error:Grad strides do not match")
 def test_distributed_data_parallel(name, device, process_group):
     module, draw = build(name, device)
     twin, parallel = copy.deepcopy(module), nn.parallel.DistributedDataParallel(module)
