@@ -97,20 +97,17 @@ def test_trains_through_the_kernels(network, operators, crops, device):
         loss.backward()
         return loss.detach(), torch.cat([p.grad.flatten() for p in model.parameters()])
 
-    with crowdops.use_reference():
-        expected = step(copy.deepcopy(model))
+    with crowdops.use_reference():  # in fp32, torch's own norms round enough to flip a ReLU now and then
+        expected = step(copy.deepcopy(model).double(), images.double())
+        # At full width some ReLU always sits on its kink, for the kernels too.
+        noise = error(step(copy.deepcopy(model))[1], expected[1]) if device.type == "cuda" else 0
     calls = set(kernel_calls(lambda: step(copy.deepcopy(model))))
     assert calls >= operators | {f"{name}_backward" for name in operators} | {"density_map"}
 
     optimiser = torch.optim.Adam(model.parameters(), 1e-4 if device.type == "cuda" else 3e-3)
     loss, gradient = first = step(model)
     assert error(loss, expected[0]) <= 1e-5
-    if device.type == "cuda":  # at full width some ReLUs and pools always sit on a kink: judge by the reference's error
-        with crowdops.use_reference():
-            exact = step(copy.deepcopy(model).double(), images.double())[1]
-        assert error(gradient, exact) <= max(1e-4, 10 * error(expected[1], exact))
-    else:
-        assert error(gradient, expected[1]) <= 1e-4
+    assert error(gradient, expected[1]) <= max(1e-4, 10 * noise)
     for _ in range(8):
         optimiser.step()
         loss, _ = step(model)
