@@ -167,7 +167,6 @@ def process_group(monkeypatch):
 
 
 @everything
-@pytest.mark.filterwarnings("error:Grad strides do not match")
 def test_distributed_data_parallel(name, device, process_group):
     module, draw = build(name, device)
     twin, parallel = copy.deepcopy(module), nn.parallel.DistributedDataParallel(module)
@@ -175,6 +174,15 @@ def test_distributed_data_parallel(name, device, process_group):
         with collect_nd_loss(parallel) as found, collect_nd_loss(twin) as expected:
             assert_close(step(module, x, parallel), step(twin, x))
         assert_close([found.total], [expected.total])
+
+
+@pytest.mark.parametrize("name", ["StripPooling", "MFG", "NDConv2d"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_gradients_have_the_exact_strides_that_ddp_expects(name, layout, device):
+    module, draw = build(name, device)
+    parameters = list(module.to(memory_format=layout).parameters())
+    gradients = torch.autograd.grad(module(draw()).sum(), parameters)
+    assert [gradient.stride() for gradient in gradients] == [parameter.stride() for parameter in parameters]
 
 
 @pytest.mark.parametrize("name", ["StripPooling", "ConvNormAct", "SPCANet"])
