@@ -1,5 +1,7 @@
 """This process's place in a run that `torchrun` started, or in a run of one."""
 
+import gc
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,8 +39,13 @@ def join_world(device_name: str | None) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
+    # Optimisers import this. Imported later, its default arguments would keep the group alive for good.
+    importlib.import_module("torch._dynamo")
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield World(device, dist.get_rank(), dist.get_world_size())
     finally:
+        # DDP lies in a reference cycle and holds the group. Unless the group really ends here, one of its threads
+        # may still be freeing a tensor when Python exits, which aborts the process, and torchrun then kills the rest.
+        gc.collect()
         dist.destroy_process_group()

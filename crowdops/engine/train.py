@@ -83,10 +83,7 @@ def resume(folder: Path, device: str | None = None, workers: int | None = None) 
             raise InputError(
                 f"{folder}: the training data changed since this run began; give the run to --init instead"
             )
-        trainer = run.trainer(checkpoint.model.to(world.device))
-        with reading(folder / LAST, "checkpoint of an unfinished run"):
-            trainer.restore(checkpoint.resume)
-        return run.finish(trainer, position)
+        return run.finish(run.restored_trainer(checkpoint), position)  # No trainer may outlive the process group.
 
 
 def _build_model(plan: Plan) -> DensityModel:
@@ -137,6 +134,12 @@ class _Run:
 
     def trainer(self, model: DensityModel) -> Trainer:
         return Trainer(model, self.plan.recipe, self.world, training_precision(self.plan.precision, self.world.device))
+
+    def restored_trainer(self, checkpoint: Checkpoint) -> Trainer:
+        trainer = self.trainer(checkpoint.model.to(self.world.device))
+        with reading(self.folder / LAST, "checkpoint of an unfinished run"):
+            trainer.restore(checkpoint.resume)
+        return trainer
 
     def finish(self, trainer: Trainer, position: Position) -> Checkpoint | None:
         self._save(trainer, position)
