@@ -11,6 +11,7 @@ from crowdops.cli import main
 from crowdops.data.datasets import read_dataset
 from crowdops.engine.checkpoint import Checkpoint
 from crowdops.engine.files import numbered_folder
+from crowdops.engine.trainer import Trainer
 from crowdops.models.pretrained import VGG16_WIDTHS
 
 from .data.synthetic import write_shanghaitech, write_ucf_cc_50
@@ -111,3 +112,25 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, capsys, arguments,
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.name for path in tmp_path.iterdir()] == ["crowds"]
+
+
+def fail_with(monkeypatch, error):
+    def step(*_):
+        raise error
+
+    monkeypatch.setattr(Trainer, "step", step)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUDA out of memory. crowdops could not allocate a tensor")]
+)
+def test_a_full_gpu_gets_one_line_of_advice(monkeypatch, capsys, error):
+    fail_with(monkeypatch, error)
+    assert main([*TRAIN, "crowds"]) == 1
+    assert "smaller --batch" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_another_runtime_error_keeps_its_traceback(monkeypatch):
+    fail_with(monkeypatch, RuntimeError("a bug"))
+    with pytest.raises(RuntimeError, match="a bug"):
+        main([*TRAIN, "crowds"])

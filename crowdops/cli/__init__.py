@@ -42,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         report(f"{error.filename}: {error.strerror}" if error.filename else error)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # The stable ABI lets our operators raise no OutOfMemoryError, only its words.
+        if not (isinstance(error, torch.OutOfMemoryError) or "CUDA out of memory" in str(error)):
+            raise
         report("the GPU is out of memory; try a smaller --batch or --crop in training, or --tile in counting")
     except KeyboardInterrupt:
         return 130
