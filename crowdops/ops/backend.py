@@ -49,15 +49,18 @@ def use_reference(enabled: bool = True) -> Iterator[None]:
         _reference_wanted = before
 
 
-def why_reference(x: Tensor) -> str | None:
-    """Why an operator given `x` runs its reference, or None where it is due to run its kernels."""
+def why_reference(x: Tensor, empty_ok: bool = False) -> str | None:
+    """Why an operator given `x` runs its reference, or None where it is due to run its kernels.
+
+    `empty_ok` is for kernels that have work to do on an empty `x`.
+    """
     if not (x.is_cpu if _EXECUTOR else x.is_cuda):
         return "the tensor is not on a CUDA device"
     if _reference_wanted:
         return "use_reference() or CROWDOPS_REFERENCE asks for it"
     if x.dtype == torch.float64:
         return "the kernels do not compute in fp64"
-    if x.numel() == 0:
+    if not empty_ok and x.numel() == 0:
         return "the tensor is empty"
     if transforms_active():
         return "torch.func or forward-mode autograd is active"
@@ -66,8 +69,8 @@ def why_reference(x: Tensor) -> str | None:
     return None
 
 
-def takes_kernel(x: Tensor) -> bool:
-    if why_reference(x) is not None:
+def takes_kernel(x: Tensor, empty_ok: bool = False) -> bool:
+    if why_reference(x, empty_ok) is not None:
         return False
     if extension is None:
         raise RuntimeError(

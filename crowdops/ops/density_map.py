@@ -46,16 +46,19 @@ def density_map(
     height, width = check.pair("size", size, 1)
     stride = check.integer("stride", stride, 1)
     if not isinstance(points, (list, tuple)):
-        spreads: Any = [sigma] if isinstance(sigma, Tensor) and sigma.dim() else sigma
-        batch = [_checked_points("points", points)]
-        return density_map(batch, size, spreads, stride, sigma_range=sigma_range)[0]
+        spreads = [sigma] if isinstance(sigma, Tensor) and sigma.dim() else sigma
+        return _maps([_checked_points("points", points)], spreads, sigma_range, height, width, stride)[0]
     if not points:
         raise ValueError("points must hold at least one image; an image with no heads is a tensor of shape (0, 2)")
     images = [_checked_points(f"points[{i}]", heads) for i, heads in enumerate(points)]
     if any(image.device != images[0].device for image in images):
         raise ValueError(f"points must all be on one device, got {[str(image.device) for image in images]}")
+    return _maps(images, sigma, sigma_range, height, width, stride)
+
+
+def _maps(images: list[Tensor], sigma: Any, sigma_range: Any, height: int, width: int, stride: int) -> Tensor:
     heads = torch.cat(images) if len(images) > 1 else images[0]
-    kernel = backend.takes_kernel(heads if heads.size(0) else heads.new_empty(1))  # the kernel draws empty maps too
+    kernel = backend.takes_kernel(heads, empty_ok=True)
     if sigma is None:
         sigmas = _sigmas(images, heads, _checked_range(sigma_range), kernel)
     else:
@@ -83,10 +86,12 @@ def _given_sigmas(sigma: Any, images: Sequence[Tensor], heads: Tensor) -> Tensor
         return heads.new_full((heads.size(0),), check.real("sigma", sigma))
     if not isinstance(sigma, (list, tuple)) or len(sigma) != len(images):
         raise ValueError(f"sigma must be None, a number, or a tensor (P,) for each of the {len(images)} image(s)")
+    spreads = []
     for spread, image in zip(sigma, images, strict=True):
         check.tensor("sigma", spread)
-        check.shaped("sigma", spread.to(heads.dtype), (image.size(0),), heads)
-    return torch.cat(list(sigma)).detach().to(heads.dtype)
+        spreads.append(spread.detach().to(heads.dtype))
+        check.shaped("sigma", spreads[-1], (image.size(0),), heads)
+    return torch.cat(spreads)
 
 
 def _checked_points(name: str, points: Any) -> Tensor:
