@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..nn import ConvNormAct, NDConv2d
 from ..nn._fusing import is_plain, is_plain_norm
+from .winograd import use_winograd
 
 GRAPHS = 8  # input shapes whose graphs are kept
 PATIENCE = 50  # a capture costs as much as many calls, and one large photo has many tiles of one shape
@@ -29,6 +30,7 @@ def for_inference(
     fold_norms(model)
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if device.type != "cuda":
+        use_winograd(model, fixed=True)
         return torch.no_grad()(model)
     if dtype is None:
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16

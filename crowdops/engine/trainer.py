@@ -12,6 +12,7 @@ from crowdops.engine.distributed import World
 from crowdops.engine.losses import LOSSES
 from crowdops.engine.optimisers import build_optimisers
 from crowdops.engine.recipes import Recipe
+from crowdops.engine.winograd import use_winograd
 from crowdops.models.base import DensityModel
 from crowdops.nn import collect_nd_loss
 
@@ -24,6 +25,8 @@ class Trainer:
         model.trunk[: recipe.freeze].eval().requires_grad_(False)
         self.network: nn.Module = DistributedDataParallel(model) if world.size > 1 else model
         self.average = deepcopy(model).eval().requires_grad_(False)
+        if dtype == torch.float32:
+            use_winograd(model)
         self.optimisers = build_optimisers(model, recipe, dtype)
         self.scaler = torch.amp.GradScaler(self.device.type, init_scale=256.0, enabled=dtype == torch.float16)
         self._averaged, self._current = (
