@@ -35,14 +35,24 @@ class ConvMuon(Optimizer):
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Bring the singular values of `matrix` near 1 with five Newton-Schulz steps."""
+    """Bring the singular values of `matrix` near 1 with five Newton-Schulz steps.
+
+    Each step multiplies `matrix` by a polynomial in its Gram matrix, which for a filter is nine times smaller. In fp32
+    all five are composed at that size. bf16 would lose the small singular values there, and applies them one by one.
+    """
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-12)
-    for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
+    for steps in [1] * 5 if matrix.dtype == torch.bfloat16 else [5]:
+        matrix = _newton_schulz(matrix @ matrix.T, steps) @ matrix
     return matrix
+
+
+def _newton_schulz(gram: Tensor, steps: int) -> Tensor:
+    """The factor by which `steps` steps multiply a matrix whose Gram matrix is `gram`."""
+    factor = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    factor.diagonal().add_(3.4445)
+    return factor if steps == 1 else _newton_schulz(factor @ gram @ factor, steps - 1) @ factor
 
 
 def build_optimisers(model: DensityModel, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
