@@ -3,6 +3,8 @@
 A batch depends only on the seed, the process's rank and the step, so a resumed run sees what an unbroken one would.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -113,6 +115,20 @@ class CropSampler:
             inside = tensor(np.stack([everywhere if mask is None else mask for mask in masks]))
         counts = [len(points) for points in heads]
         return Batch(tensor(np.stack(pixels)), tensor(np.stack(tones)), tensor(np.concatenate(heads)), counts, inside)
+
+    def heads_per_pixel(self) -> float:
+        """The mean density of the photos at the model's scale, each weighed as often as it is drawn."""
+        means = [np.mean([len(photo.heads) / self._area(photo) for photo in photos]) for photos in self._datasets]
+        return float(np.mean(means))
+
+    def first_photos(self, most: int, pixels: float) -> list[Sample]:
+        """The first photos that are drawn, up to one pass, `most` of them, or `pixels` at the model's scale."""
+        photos = [self._choose(index) for index in range(min(most, sum(map(len, self._datasets))))]
+        areas = itertools.accumulate(map(self._area, photos))
+        return [photo.sample for photo, area in zip(photos, areas, strict=True) if area <= pixels]
+
+    def _area(self, photo: _Photo) -> int:
+        return math.prod(self.settings.input_size(photo.size))
 
     def _load(self, sample: Sample) -> _Photo:
         image = read_image(sample.image)

@@ -1,7 +1,7 @@
 """Score a model on annotated photos, against the number of annotated points."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,19 +15,25 @@ from crowdops.engine.files import atomic
 from crowdops.engine.metrics import GAME_LEVELS, Metrics, Score
 from crowdops.engine.tables import write_rows
 from crowdops.models.base import CountSettings, DensityModel
+from crowdops.models.counting import Count
 
 CLEAR_GAIN = 0.95
 
 
-def evaluate(counter: Counter, samples: Sequence[Sample]) -> list[Score]:
-    """Score every photo. One that cannot be read is an error, since a mean over the others is another benchmark."""
+def count_samples(counter: Counter, samples: Sequence[Sample]) -> Iterator[tuple[Sample, Count]]:
+    """Count every photo. One that cannot be read is an error, since a mean over the others is another benchmark."""
     counts = counter(Frame.photo(sample.image, sample.region) for sample in samples)
-    scores = []
     for sample, counted in zip(tqdm(samples, unit="photo", leave=False, disable=None), counts, strict=True):
         if isinstance(counted, InputError):
             raise counted
-        scores.append(Score.of(sample.image, sample.scene, sample.heads(counted.result.size), counted.result))
-    return scores
+        yield sample, counted.result
+
+
+def evaluate(counter: Counter, samples: Sequence[Sample]) -> list[Score]:
+    return [
+        Score.of(sample.image, sample.scene, sample.heads(result.size), result)
+        for sample, result in count_samples(counter, samples)
+    ]
 
 
 def choose_settings(

@@ -27,6 +27,7 @@ class Recipe:
         tiled: a new SPCANet or MGANet counts in tiles of the crop's size. Its pooling and attention span their whole
             input, and miscount one of another size than they were trained on.
         init_deviation: draw the convolutions after the trunk from a normal distribution with this deviation.
+        level: whole training photos, of this share of the crops' pixels, set the final count's level; 0 leaves it.
         clip: the longest gradient that is applied.
     """
 
@@ -48,6 +49,7 @@ class Recipe:
     tiled: bool = False
     init_deviation: float | None = None
     clip: float | None = None
+    level: float = 0.0
 
     def rate_factor(self, progress: float) -> float:
         """The learning rate over its peak, when the share `progress` of the run is done."""
@@ -77,6 +79,7 @@ FAST = Recipe(
     softplus=True,
     rescale=True,
     tiled=True,
+    level=0.1,
 )
 SMALL = replace(FAST, rate=2e-3, batch=4, steps=10_000, freeze=2)
 ADAMW = replace(FAST, optimiser="adamw", rate=3e-4, settle=0.0)

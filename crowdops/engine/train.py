@@ -25,6 +25,7 @@ from crowdops.engine.devices import training_precision
 from crowdops.engine.distributed import World, join_world
 from crowdops.engine.evaluate import choose_settings
 from crowdops.engine.files import require_new
+from crowdops.engine.levelling import MOST_PHOTOS, level
 from crowdops.engine.plan import MAX_SHORT_SIDE, Plan, fingerprint
 from crowdops.engine.recipes import Recipe
 from crowdops.engine.trainer import Trainer
@@ -61,6 +62,8 @@ def train(plan: Plan, folder: Path, device: str | None = None, workers: int | No
         torch.manual_seed(plan.seed)
         model = _build_model(plan).to(world.device)
         run = _Run(plan, folder, model, world, workers)
+        if plan.recipe.softplus and not plan.init and model.arguments["softplus"]:
+            model.start_at(run.sampler.heads_per_pixel())
         if plan.pretrained and not plan.init and world.leads:  # DDP hands the leader's weights to the others.
             load_trunk(model, read_vgg16(plan.pretrained), run.calibration_batches(), plan.recipe.rescale)
         if world.leads:
@@ -113,9 +116,9 @@ def _build_model(plan: Plan) -> DensityModel:
 
 
 def _crop_tiles(recipe: Recipe) -> dict[str, Any]:
-    """The settings for tiles of the crop's size, with a sixth of it as their margin."""
+    """The settings for tiles of the crop's size, with about a twelfth of it as their margin."""
     crop = recipe.augmentation.crop
-    return {"tile": crop // 16 * 16, "margin": crop // 96 * 16}
+    return {"tile": crop // 16 * 16, "margin": (crop + 96) // 192 * 16}
 
 
 class _Run:
@@ -147,13 +150,18 @@ class _Run:
         self._save(trainer, position)
         if not self.world.leads:
             return None
+        model, recipe = trainer.average, self.plan.recipe
+        scores = self._validate(model, self._tilings(model))
+        pixels = recipe.level * position.crops * recipe.augmentation.crop**2
+        shift = level(model, self.sampler.first_photos(MOST_PHOTOS, pixels)) if model.arguments["softplus"] else 0.0
         record = {
             "plan": self.plan.without_folders(),
             "position": asdict(position),
             "processes": self.world.size,
-            "holdout": self._validate(trainer.average) if self.plan.holdout else [],
+            "shift": shift,
+            "holdout": self._validate(model, [model.settings]) if shift else scores,
         }
-        result = Checkpoint(trainer.average.requires_grad_(True), record)
+        result = Checkpoint(model.requires_grad_(True), record)
         result.write(self.folder / RESULT)
         (self.folder / LAST).unlink()
         return result
@@ -201,12 +209,18 @@ class _Run:
                         f"stopped after step {position.step}; continue with: crowdops train --resume {self.folder}"
                     )
 
-    def _validate(self, model: DensityModel) -> list[dict[str, Any]]:
-        """Score the held-back photos, and let them choose the tiling unless the plan does."""
+    def _tilings(self, model: DensityModel) -> list[CountSettings]:
+        """The model's settings and, unless the plan fixes the tiling, the others that held-back photos may choose."""
         candidates = [model.settings]
         if not {"tile", "margin"} & self.plan.settings.keys():
             tilings = {"tile": CountSettings.tile, "margin": CountSettings.margin}, _crop_tiles(self.plan.recipe)
             candidates += [other for each in tilings if (other := replace(model.settings, **each)) != candidates[0]]
+        return candidates
+
+    def _validate(self, model: DensityModel, candidates: list[CountSettings]) -> list[dict[str, Any]]:
+        """Give `model` the candidate that suits the held-back photos, and return their scores."""
+        if not self.plan.holdout:
+            return []
         return [asdict(metrics) for metrics in choose_settings(model, candidates, self.held_back)]
 
     def _save(self, trainer: Trainer, position: Position) -> None:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from crowdops.data.errors import InputError
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from crowdops.data.images import ImageLike
     from crowdops.data.region import Region
     from crowdops.models.counting import Count
+
+LOWEST_START = 1e-4  # people in a cell
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,27 @@ class DensityModel(nn.Module):
         super().__init__()
         self.arguments = arguments
         self.settings = CountSettings()
+
+    def last_layer(self) -> nn.Module:
+        """The 1×1 convolution whose bias reaches every cell of the density in full."""
+        return self.get_submodule("head")
+
+    @torch.no_grad()
+    def start_at(self, heads_per_pixel: float) -> None:
+        """Set the last layer of an untrained model with a softplus for data of this mean density.
+
+        Its inputs come from a ReLU. If it starts too high, all its weights turn negative, and no cell can then rise
+        above its bias. So it starts at half the mean, and with weights of both signs that the first steps cannot flip.
+        """
+        layer = self.last_layer()
+        if not (self.arguments.get("softplus") and isinstance(layer, nn.Conv2d) and layer.bias is not None):
+            raise ValueError("start_at needs a model that ends in a convolution with a bias, and a softplus")
+        if not 0 <= heads_per_pixel < math.inf:
+            raise ValueError(f"heads_per_pixel must be finite and not negative, got {heads_per_pixel}")
+        density = max(heads_per_pixel * self.stride**2 / 2, LOWEST_START)
+        layer.bias.fill_(density + math.log(-math.expm1(-density)))  # the inverse of a softplus
+        layer.weight.fill_(layer.in_channels**-0.5)
+        layer.weight[:, ::2].neg_()
 
     def count(self, image: ImageLike, region: Region | None = None) -> Count:
         """Count the people in a file, PIL image, array or tensor, or in one `region` of it."""

@@ -76,7 +76,10 @@ class MGANet(DensityModel):
         for conv in (*self.fuse.modules(), *self.heads.modules()):
             if isinstance(conv, nn.Conv2d):
                 parts.reset_new_layer(conv)
-        parts.reset_new_layer(self.heads[0].density, parts.SOFTPLUS_BIAS if softplus else 0.0)  # type: ignore[arg-type]
+        parts.reset_new_layer(self.last_layer(), parts.SOFTPLUS_BIAS if softplus else 0.0)  # type: ignore[arg-type]
+
+    def last_layer(self) -> nn.Module:
+        return self.get_submodule("heads.0.density")
 
     def forward(self, images: Tensor) -> Tensor:
         x, taps = parts.begin(images), []

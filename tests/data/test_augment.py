@@ -62,6 +62,17 @@ def test_each_dataset_gets_an_equal_share_and_each_photo_a_turn(samples):
     assert sorted(counts[1::2]) == [2, 4, 6, 8, 10]
 
 
+def test_the_mean_density_weighs_datasets_alike_and_follows_the_scale(samples):
+    sampler = CropSampler([samples[:1], samples[1:]], PLAIN, CountSettings(scale=0.5), 0)
+    assert sampler.heads_per_pixel() == pytest.approx((0 + 6) / 2 / (32 * 40))
+
+
+@pytest.mark.parametrize(("most", "pixels", "photos"), [(9, 1e9, 6), (4, 1e9, 4), (9, 3.5 * 32 * 40, 3), (9, 0, 0)])
+def test_the_first_photos_are_distinct_and_within_both_limits(samples, most, pixels, photos):
+    chosen = CropSampler([samples], PLAIN, CountSettings(scale=0.5), 0).first_photos(most, pixels)
+    assert len({sample.image for sample in chosen}) == len(chosen) == photos
+
+
 def test_a_region_masks_the_cells_and_drops_the_heads_outside_it(tmp_path):
     image = Image.new("RGB", (48, 48))
     image.paste("white", (0, 0, 16, 48))

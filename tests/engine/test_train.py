@@ -25,7 +25,7 @@ from crowdops.engine.recipes import ADAMW, FAST, PAPERS
 from crowdops.engine.train import resume, train
 from crowdops.engine.trainer import Trainer
 
-from ..data.synthetic import write_shanghaitech
+from ..data.synthetic import crowd, write_shanghaitech
 from . import tiny
 
 OPTIONS = ["--width", str(tiny.WIDTH), "--pretrained", "none", "--crop", "32", "--device", "cpu", "--precision", "fp32"]
@@ -47,7 +47,7 @@ def interrupt(trainer):
 
 
 def test_it_learns_to_count(tmp_path):
-    write_shanghaitech(tmp_path / "crowds", train=16, test=12)
+    write_shanghaitech(tmp_path / "crowds", train=24, test=12)  # enough for the run to level its counts
     recipe = replace(FAST, augmentation=replace(FAST.augmentation, crop=64), rate=1e-2, trunk_rate=1)
     plan = replace(tiny.plan(tmp_path / "crowds", architecture="mganet"), recipe=replace(recipe, batch=4, steps=100))
     model = train(plan, tmp_path / "run", "cpu").model
@@ -56,6 +56,14 @@ def test_it_learns_to_count(tmp_path):
     curves = EventAccumulator(str(tmp_path / "run")).Reload().Scalars("train/loss")
     assert [point.step for point in curves] == [20, 40, 60, 80, 100]
     assert curves[-1].value < curves[0].value
+
+
+def test_sparse_crowds_put_no_ceiling_on_the_density(tmp_path):
+    write_shanghaitech(tmp_path / "crowds", train=3)  # a fifth of the density that a new network gives
+    plan = tiny.plan(tmp_path / "crowds", replace(FAST, rate=1e-2, trunk_rate=1), 60)
+    model = train(plan, tmp_path / "run", "cpu").model
+    ceiling = torch.nn.functional.softplus(model.head.bias)  # were no weight positive
+    assert model.count(crowd(heads=10)[0]).density.max() > 2 * ceiling
 
 
 @pytest.mark.parametrize("architecture", PAPERS)
@@ -165,6 +173,12 @@ def test_a_network_with_global_context_counts_in_tiles_of_its_crops(dataset, tmp
     assert crowdops.load(tmp_path / "run").settings.tile == tile
 
 
+@pytest.mark.parametrize(("crop", "tile", "margin"), [(32, 32, 0), (100, 96, 16), (192, 192, 16), (400, 400, 32)])
+def test_the_margin_is_about_a_twelfth_of_the_crop(crop, tile, margin):
+    recipe = replace(FAST, augmentation=replace(FAST.augmentation, crop=crop))
+    assert engine._crop_tiles(recipe) == {"tile": tile, "margin": margin}
+
+
 def test_fine_tuning_keeps_frozen_layers_statistics_and_settings(dataset, tmp_path):
     start = tiny.model()
     start.settings = replace(start.settings, scale=0.75)
@@ -208,3 +222,14 @@ def test_muon_keeps_the_directions_and_evens_out_their_lengths(shape):
     core = u.T @ orthogonalise(u * torch.logspace(-2, 0, 16) @ v) @ v.T
     torch.testing.assert_close(core, core.diagonal().diag(), rtol=0, atol=1e-4)
     assert 0.6 < core.diagonal().min() < core.diagonal().max() < 1.25
+
+
+@pytest.mark.parametrize(("dtype", "smallest", "bar"), [(torch.float32, -6, 1e-3), (torch.bfloat16, -1, 0.1)])
+def test_muon_takes_five_plain_steps_however_it_groups_them(dtype, smallest, bar):
+    u, _, v = torch.linalg.svd(torch.randn(32, 288, generator=torch.Generator().manual_seed(0)), full_matrices=False)
+    lengths = torch.logspace(smallest, 0, 32)
+    expected = lengths.double() / lengths.norm()
+    for _ in range(5):
+        expected = 3.4445 * expected - 4.775 * expected**3 + 2.0315 * expected**5
+    error = orthogonalise((u * lengths @ v).to(dtype)) - u * expected.float() @ v
+    assert error.norm() < bar * expected.norm()

@@ -112,3 +112,20 @@ def test_trains_through_the_kernels(network, operators, crops, device):
         optimiser.step()
         loss, _ = step(model)
     assert loss < 0.95 * first[0]
+
+
+@pytest.mark.parametrize("network", [SPCANet, MGANet, CSRNet])
+@pytest.mark.parametrize("heads", [0, 3, 500, 10**6])
+def test_starts_at_half_the_mean_density_where_it_sees_nothing(network, heads):
+    model = network(width=0.0625).eval()
+    model.start_at(heads / 64**2)
+    density = model(torch.zeros(1, 3, 64, 64))
+    assert density.sum().item() == pytest.approx(heads / 2 or 1e-4 * density.numel(), rel=1e-4)
+
+
+def test_start_at_refuses_what_it_cannot_set():
+    with pytest.raises(ValueError, match="softplus"):
+        CSRNet(width=0.0625, softplus=False).start_at(0.01)
+    for density in (-1, float("nan"), float("inf")):
+        with pytest.raises(ValueError, match="heads_per_pixel"):
+            CSRNet(width=0.0625).start_at(density)
