@@ -19,11 +19,8 @@ from crowdops.engine.winograd import WinogradConv2d, use_winograd
 from crowdops.models import CSRNet, MGANet, SPCANet
 from crowdops.nn import ConvNormAct
 
+from ..harness import error
 from . import tiny
-
-
-def error(ours, exact):
-    return ((ours - exact).norm() / exact.norm()).item()
 
 
 def exact_results(conv, x, grad):
