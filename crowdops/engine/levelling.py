@@ -21,7 +21,7 @@ LARGEST_FACTOR = 1.5  # a model that is further off has another fault, which no 
 @torch.no_grad()
 def level(model: DensityModel, samples: Sequence[Sample]) -> float:
     """Shift the bias before the softplus so that the counts of `samples` add up to their heads. Returns the shift."""
-    if len(samples) < FEWEST_PHOTOS:
+    if len(samples) < FEWEST_PHOTOS or not model.arguments["softplus"]:
         return 0.0
     heads, counted, slope = 0, 0.0, 0.0
     for sample, result in count_samples(Counter(model), samples):

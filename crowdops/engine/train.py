@@ -151,15 +151,16 @@ class _Run:
         if not self.world.leads:
             return None
         model, recipe = trainer.average, self.plan.recipe
-        scores = self._validate(model, self._tilings(model))
+        tilings = self._tilings(model)
+        scores = self._validate(model, tilings) if len(tilings) > 1 else []
         pixels = recipe.level * position.crops * recipe.augmentation.crop**2
-        shift = level(model, self.sampler.first_photos(MOST_PHOTOS, pixels)) if model.arguments["softplus"] else 0.0
+        shift = level(model, self.sampler.first_photos(MOST_PHOTOS, pixels))
         record = {
             "plan": self.plan.without_folders(),
             "position": asdict(position),
             "processes": self.world.size,
             "shift": shift,
-            "holdout": self._validate(model, [model.settings]) if shift else scores,
+            "holdout": scores if scores and not shift else self._validate(model, [model.settings]),
         }
         result = Checkpoint(model.requires_grad_(True), record)
         result.write(self.folder / RESULT)

@@ -66,6 +66,10 @@ def test_few_photos_empty_photos_and_a_dead_model_change_nothing(samples):
     assert level(model, samples) == 0
 
 
+def test_a_model_without_a_softplus_is_left_alone(samples):
+    assert level(tiny.model(CSRNet, softplus=False), samples) == 0
+
+
 def test_a_run_levels_on_the_photos_it_learnt_from_and_then_scores_the_rest(crowds, samples, tmp_path):
     plans = (tiny.plan(crowds, replace(FAST, level=share), architecture="csrnet", holdout=0.1) for share in (0, 100))
     plain, levelled = (train(plan, tmp_path / str(plan.recipe.level), "cpu") for plan in plans)
