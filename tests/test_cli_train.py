@@ -97,6 +97,7 @@ def test_five_folds_are_scored_each_by_its_own_model(tmp_path, capsys):
         ([*TRAIN, "crowds", "-o", "crowds"], "crowds: already exists"),
         ([*TRAIN, "crowds", "--arg", "depth=3"], "cannot build spcanet"),
         ([*TRAIN, "crowds", "--arg", "softplus=false"], "the Poisson loss needs"),
+        ([*TRAIN, "crowds", "--focus", "1"], "focus must be"),
         ([*TRAIN, "crowds", "--freeze", "2"], "--freeze needs pretrained"),
         ([*TRAIN, "crowds", "--pretrained", "absent.pth"], "absent.pth: No such file"),
         ([*TRAIN, "crowds", "--init", "run"], "leave out --width"),

@@ -45,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     budget.add_argument("--minutes", type=at_least(float, 0.001), help="fit the schedule into this training time")
     recipe.add_argument("--batch", type=at_least(int, 1), help="crops for each step and process")
     recipe.add_argument("--crop", type=at_least(int, 32), metavar="PX", help="a crop's side")
+    recipe.add_argument(
+        "--focus", type=at_least(float, 0), metavar="SHARE", help="draw this share of the crops where the heads are"
+    )
     recipe.add_argument("--rate", type=at_least(float, 0), help="the peak learning rate")
     recipe.add_argument("--freeze", type=at_least(int, 0), metavar="N", help="keep the trunk's first N layers fixed")
     recipe.add_argument("--precision", choices=PRECISIONS, help="default: half precision where the hardware has it")
@@ -92,7 +95,7 @@ def _plan(args: argparse.Namespace) -> Plan:
     recipe = get_recipe(args.recipe or "fast", architecture, from_scratch)
     recipe = replace(
         recipe,
-        augmentation=replace(recipe.augmentation, **given(args, "crop")),
+        augmentation=replace(recipe.augmentation, **given(args, "crop", "focus")),
         **given(args, "steps", "batch", "rate", "freeze"),
     )
     return Plan(

@@ -65,7 +65,7 @@ class Recipe:
 WARM_UP = 0.03
 
 FAST = Recipe(
-    Augmentation(crop=192, zoom=1.43, colour=True, sigma=2.0),
+    Augmentation(crop=192, zoom=1.43, colour=True, sigma=2.0, focus=0.9),
     loss="poisson",
     optimiser="muon",
     rate=1e-3,

@@ -44,6 +44,8 @@ class Trainer:
         autocast = torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
         with autocast, collect_nd_loss(model) as nd:
             pred = self.network(images)
+        weights = batch.weights.to(self.device, non_blocking=True)
+        pred.register_hook(lambda gradient: gradient * weights)
         if inside is not None:
             pred, target = pred * inside, target * inside
         loss = LOSSES[recipe.loss](pred, target, model.stride) + recipe.nd_weight * nd.total

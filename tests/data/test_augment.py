@@ -34,9 +34,11 @@ def samples(tmp_path_factory):
     zoom=st.floats(1, 1.5),
     scale=st.floats(0.9, 1.5),
     sigma=st.sampled_from([None, 2.0]),
+    focus=st.sampled_from([0.0, 0.9]),
 )
-def test_heads_follow_their_pixels_and_each_adds_one(samples, seed, crop, zoom, scale, sigma):
-    batch = CropSampler([samples], Augmentation(crop, zoom, True, sigma), CountSettings(scale=scale), seed).batch(0, 6)
+def test_heads_follow_their_pixels_and_each_adds_one(samples, seed, crop, zoom, scale, sigma, focus):
+    augmentation = Augmentation(crop, zoom, True, sigma, focus)
+    batch = CropSampler([samples], augmentation, CountSettings(scale=scale), seed).batch(0, 6)
     target, inside = batch.targets(8, CPU)
     assert inside is None
     assert target.sum((1, 2, 3)).tolist() == pytest.approx(batch.counts, abs=1e-4)
@@ -46,7 +48,7 @@ def test_heads_follow_their_pixels_and_each_adds_one(samples, seed, crop, zoom, 
 
 
 def test_a_batch_depends_only_on_the_seed_and_its_number(samples):
-    augmentation = replace(PLAIN, zoom=1.4, colour=True)
+    augmentation = replace(PLAIN, zoom=1.4, colour=True, focus=0.9)
     cached, uncached, reseeded = (
         CropSampler([samples], augmentation, CountSettings(), seed, cache_bytes=size)
         for seed, size in ((0, 1 << 20), (0, 0), (1, 0))
@@ -81,6 +83,19 @@ def test_a_region_masks_the_cells_and_drops_the_heads_outside_it(tmp_path):
     batch = CropSampler([[sample]], PLAIN, CountSettings(), 0).batch(0, 8)
     assert batch.counts == [1] * 8
     assert torch.equal(batch.targets(8, CPU)[1][:, 0], batch.pixels[:, ::8, ::8, 0] / 255)
+
+
+def test_crops_of_a_shrunken_photo_take_their_detail_from_the_file(tmp_path):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (200, 200, 3), dtype=np.uint8))
+    noise.save(tmp_path / "a.png")
+    noise.resize((100, 100), Image.Resampling.BILINEAR).save(tmp_path / "half.png")
+
+    def contrast(name, scale):
+        sample = Sample(tmp_path / name, np.zeros((0, 2), np.float32), tmp_path)
+        sampler = CropSampler([[sample]], replace(PLAIN, zoom=2.0), CountSettings(scale=scale), 0)
+        return sampler.batch(0, 16).pixels.float().std()
+
+    assert contrast("a.png", 0.5) > 1.3 * contrast("half.png", 1)
 
 
 def test_adaptive_sigmas_come_from_the_whole_photo(tmp_path):

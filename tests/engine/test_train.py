@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -13,15 +13,17 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import crowdops
+from crowdops.data.augment import CropSampler
 from crowdops.data.datasets import read_dataset
 from crowdops.data.errors import InputError, RunError
 from crowdops.engine import train as engine
 from crowdops.engine.checkpoint import Checkpoint, save
 from crowdops.engine.counter import Counter
+from crowdops.engine.distributed import join_world
 from crowdops.engine.evaluate import evaluate
 from crowdops.engine.metrics import Metrics
 from crowdops.engine.optimisers import orthogonalise
-from crowdops.engine.recipes import ADAMW, FAST, PAPERS
+from crowdops.engine.recipes import ADAMW, FAST, PAPERS, Recipe
 from crowdops.engine.train import resume, train
 from crowdops.engine.trainer import Trainer
 
@@ -58,6 +60,24 @@ def test_it_learns_to_count(tmp_path):
     assert curves[-1].value < curves[0].value
 
 
+def test_a_crop_of_weight_two_teaches_as_much_as_two_crops(dataset):
+    recipe = replace(tiny.plan(dataset, PAPERS["csrnet"]).recipe, rate=1e-3, settle=1.0, nd_weight=0)
+    network = tiny.model()
+    batch = CropSampler([read_dataset(dataset, "train")], recipe.augmentation, network.settings, 0).batch(0, 2)
+    weighted = replace(batch, weights=torch.tensor([2.0, 0.0]).view(2, 1, 1, 1))
+    heads = batch.heads[: batch.counts[0]].repeat(2, 1)
+    twice = replace(batch, pixels=batch.pixels[[0, 0]], heads=heads, counts=batch.counts[:1] * 2)
+
+    def change(batch):
+        with join_world("cpu") as world:
+            trainer = Trainer(tiny.model(), recipe, world, torch.float32)
+            trainer.step(batch, 0.0)
+        return trainer.model.head.weight - network.head.weight
+
+    torch.testing.assert_close(change(weighted), change(twice), rtol=1e-3, atol=1e-7)
+    assert not torch.allclose(change(batch), change(twice), rtol=1e-3, atol=1e-7)
+
+
 def test_sparse_crowds_put_no_ceiling_on_the_density(tmp_path):
     write_shanghaitech(tmp_path / "crowds", train=3)  # a fifth of the density that a new network gives
     plan = tiny.plan(tmp_path / "crowds", replace(FAST, rate=1e-2, trunk_rate=1), 60)
@@ -89,6 +109,12 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(dataset, tmp_pat
     torch.testing.assert_close(resume(tmp_path / "run", "cpu").model.state_dict(), expected, rtol=0, atol=0)
     with pytest.raises(InputError, match="is finished"):
         resume(tmp_path / "run")
+
+
+def test_a_stored_run_that_names_no_focus_draws_evenly():
+    fields = asdict(FAST)
+    del fields["augmentation"]["focus"]
+    assert Recipe.from_dict(fields) == replace(FAST, augmentation=replace(FAST.augmentation, focus=0))
 
 
 def test_resuming_on_changed_data_is_refused(dataset, tmp_path, monkeypatch):
