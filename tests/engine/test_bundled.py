@@ -1,4 +1,4 @@
-"""The bundled model, which also pins version 1 of the checkpoint format."""
+"""The bundled model, and that of release 0.1.0, which pins version 1 of the checkpoint format."""
 
 import re
 import runpy
@@ -14,17 +14,24 @@ from crowdops.engine.checkpoint import Checkpoint, locate
 from crowdops.models.base import CountSettings
 
 
-def test_a_version_1_checkpoint_opens_whole_and_repeats_its_count():
-    # If the bundled model is ever replaced, keep this file among the tests.
-    checkpoint = Checkpoint.read("spcanet-small")
-    model = checkpoint.model
+def test_it_takes_at_most_6_mb():
     assert locate("spcanet-small").stat().st_size <= 6_000_000
+
+
+@pytest.mark.parametrize(
+    ("source", "margin", "steps", "count"),
+    [("spcanet-small", 16, 18484, 642.706), (Path(__file__).with_name("format-1.safetensors"), 32, 7172, 168.78)],
+    ids=["bundled", "0.1.0"],
+)
+def test_a_version_1_checkpoint_opens_whole_and_repeats_its_count(source, margin, steps, count):
+    checkpoint = Checkpoint.read(source)
+    model = checkpoint.model
     assert model.arguments == {"width": 0.25, "deformable": 2, "strip_pooling": True, "eca": True, "softplus": True}
-    assert model.settings == CountSettings((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 1.0, 2048, 192, 32)
-    assert checkpoint.training["position"]["step"] == 7172
+    assert model.settings == CountSettings((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 1.0, 2048, 192, margin)
+    assert checkpoint.training["position"]["step"] == steps
     y, x = np.mgrid[:210, :250]
     pattern = (127 + 100 * np.sin(x / 2 + np.sin(y / 7)) * np.cos(y / 2.5)).astype(np.uint8)
-    assert model.count(pattern).count == pytest.approx(168.78, rel=1e-4)
+    assert model.count(pattern).count == pytest.approx(count, rel=1e-4)
 
 
 @pytest.mark.parametrize(("part", "every"), [("A", 20), ("B", 40)])
