@@ -80,7 +80,7 @@ def _decode_video(path: Path) -> Iterator[tuple[Any, float]]:
         if not container.streams.video:
             raise ValueError("it has no picture track")
         stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         period = 1 / float(stream.guessed_rate or 25)
         start, end = None, 0.0
         for frame in container.decode(stream):

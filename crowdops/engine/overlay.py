@@ -61,8 +61,9 @@ def write_video(pictures: Iterable[tuple[Image.Image, float]], path: Path) -> No
         return
     with atomic(path) as scratch, av.open(str(scratch.absolute()), "w", "mp4") as container:
         stream = container.add_stream("h264", options={"preset": "veryfast"})
-        stream.width, stream.height = (side + side % 2 for side in first[0].size)  # H.264 needs even sides.
-        stream.pix_fmt, stream.codec_context.time_base = "yuv420p", MILLISECOND
+        codec = stream.codec_context
+        codec.width, codec.height = (side + side % 2 for side in first[0].size)  # H.264 needs even sides.
+        codec.pix_fmt, codec.time_base = "yuv420p", MILLISECOND
         shown = -1
         for picture, seconds in chain([first], pictures):
             frame = av.VideoFrame.from_image(picture)

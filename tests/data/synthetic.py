@@ -56,7 +56,7 @@ def write_video(path, images, rate=10, **options):
 
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream("mpeg4", rate, options={"qscale": "2"})
-        stream.width, stream.height = images[0].size
+        stream.codec_context.width, stream.codec_context.height = images[0].size
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
